@@ -1,0 +1,1 @@
+"""Add, remove, freeze and reset the parameters of any PyTorch optimizer."""

@@ -1,0 +1,40 @@
+"""Refusals. Each is an `OptimgrError` and also the builtin that a caller would expect."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class OptimgrError(Exception):
+    """A call was refused and changed nothing. The message gives the cause and the fix."""
+
+
+class InvalidValueError(OptimgrError, ValueError):
+    """An argument has the right type and a value that cannot be used."""
+
+
+class InvalidTypeError(OptimgrError, TypeError):
+    """An argument is of the wrong kind."""
+
+
+class UnknownNameError(InvalidValueError, KeyError):
+    """A name matches nothing."""
+
+    __str__ = Exception.__str__  # KeyError would print the message in quotes.
+
+
+class UnknownOptionError(InvalidValueError, TypeError):
+    """A keyword is not an option of the wrapped optimizer."""
+
+
+class OutOfRangeError(InvalidValueError, IndexError):
+    """A position or index does not fit what it is applied to."""
+
+
+class ConflictError(OptimgrError, RuntimeError):
+    """The call cannot be right, given the optimizer or what has happened so far."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, or nothing when none is near."""
+    near = difflib.get_close_matches(word, list(known), n=3)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
