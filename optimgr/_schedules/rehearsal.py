@@ -1,0 +1,130 @@
+"""Run copies of the schedulers on stand-in groups, to learn what they would have done."""
+
+import copy
+from bisect import bisect_right
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+from torch.optim.lr_scheduler import (
+    ChainedScheduler,
+    CosineAnnealingWarmRestarts,
+    LRScheduler,
+    ReduceLROnPlateau,
+    SequentialLR,
+)
+
+from optimgr._schedules.nesting import family
+from optimgr._schedules.seat import Group, Seat
+
+
+def in_charge(scheduler: LRScheduler) -> list[LRScheduler]:
+    """The schedulers that set the rate by position when this one steps."""
+    if isinstance(scheduler, SequentialLR):
+        turn = bisect_right(scheduler._milestones, scheduler.last_epoch)
+        return in_charge(scheduler._schedulers[turn])
+    if isinstance(scheduler, ChainedScheduler):
+        return [leaf for child in scheduler._schedulers for leaf in in_charge(child)]
+    return [] if isinstance(scheduler, ReduceLROnPlateau) else [scheduler]
+
+
+def steps_taken(scheduler: LRScheduler) -> int:
+    if isinstance(scheduler, ChainedScheduler):
+        return steps_taken(scheduler._schedulers[0])
+    return int(getattr(scheduler, "last_epoch", 0))
+
+
+class Rehearsal:
+    """Copies of `roots` that schedule one stand-in group per seat, in plain floats."""
+
+    def __init__(self, roots: Sequence[LRScheduler], seats: Sequence[Seat]) -> None:
+        self.groups: list[Group] = [
+            {"params": [], **{key: _plain(value) for key, value in seat.options.items()}}
+            for seat in seats
+        ]
+        # The two flags tell torch that steps come in the right order, so that it does not warn.
+        optimizer = SimpleNamespace(
+            param_groups=self.groups,
+            defaults=roots[0].optimizer.defaults,
+            step=SimpleNamespace(_wrapped_by_lr_sched=True),
+            _opt_called=True,
+        )
+        originals = family(roots)
+        self._copies: dict[int, Any] = {id(each): object.__new__(type(each)) for each in originals}
+        for original in originals:
+            state = {name: self._stand_in(value) for name, value in vars(original).items()}
+            state.pop("step", None)  # One patched onto the instance would step the original.
+            vars(self._copies[id(original)]).update(state, optimizer=optimizer)
+        for column in seats[0].entries:
+            if id(column.scheduler) in self._copies:
+                entries = [_plain(seat.entries[column]) for seat in seats]
+                setattr(self._copies[id(column.scheduler)], column.name, entries)
+
+    def next_rates(self, scheduler: LRScheduler) -> list[float]:
+        """What `scheduler` makes of the groups' rates at its present position."""
+        double = self._copies[id(scheduler)]
+        double._get_lr_called_within_step = True
+        return [float(rate) for rate in double.get_lr()]
+
+    def formula(self, scheduler: LRScheduler) -> list[Group] | None:
+        """The groups as `scheduler` alone would have them now, if that needs no history."""
+        rates = self.next_rates(scheduler)
+        self._set_rates([2 * group["lr"] + 1 for group in self.groups])
+        if self.next_rates(scheduler) != rates:
+            if not hasattr(scheduler, "_get_closed_form_lr"):
+                return None
+            rates = self._copies[id(scheduler)]._get_closed_form_lr()
+        self._set_rates(rates)
+        return self.groups
+
+    def replay(self, order: Sequence[LRScheduler], *, together: bool) -> list[Group]:
+        """The groups after all steps so far, taken evenly mixed or one scheduler after another."""
+        self._start_over()
+        for batch in [order] if together else [[scheduler] for scheduler in order]:
+            runs = [(self._copies[id(scheduler)], steps_taken(scheduler)) for scheduler in batch]
+            for double, _ in runs:
+                self._rewind(double)
+            longest = max(steps for _, steps in runs)
+            for tick in range(longest):
+                for double, steps in runs:
+                    if (tick + 1) * steps // longest > tick * steps // longest:
+                        double.step()
+        return self.groups
+
+    def _rewind(self, double: Any) -> None:
+        """Do again what the constructor did to the position and to the groups."""
+        if isinstance(double, SequentialLR | ChainedScheduler):
+            for child in double._schedulers:
+                self._rewind(child)
+            if isinstance(double, SequentialLR):
+                double.last_epoch = 0
+                self._start_over()
+                double.recursive_undo()
+                double._schedulers[bisect_right(double._milestones, 0)]._initial_step()
+            return
+        double.last_epoch = -1
+        if isinstance(double, CosineAnnealingWarmRestarts):
+            double.T_cur, double.T_i = -1, double.T_0
+        double._initial_step()
+
+    def _start_over(self) -> None:
+        self._set_rates([group["initial_lr"] for group in self.groups])
+
+    def _set_rates(self, rates: Sequence[float]) -> None:
+        for group, rate in zip(self.groups, rates, strict=True):
+            group["lr"] = float(rate)
+
+    def _stand_in(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(self._copies.get(id(item), item) for item in value)
+        if isinstance(value, dict | set):
+            return copy.copy(value)
+        return self._copies.get(id(value), value)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.item() if value.numel() == 1 else value
+    # A callable object may count its calls.
+    return copy.copy(value) if callable(value) else value
