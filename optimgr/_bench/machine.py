@@ -1,0 +1,109 @@
+"""What this machine is, and whether a run fits on it."""
+
+import os
+import platform
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import attrs
+import torch
+
+from optimgr._bench.settings import UsageError
+from optimgr._bench.units import format_bytes
+from optimgr._bench.workload import Footprint
+
+_PACKAGES = (
+    *("optimgr", "torch", "numba", "numpy", "triton"),
+    *("gsplat", "fbgemm-gpu", "fbgemm-gpu-cpu"),
+)
+# A Python object, a TensorImpl, a StorageImpl, malloc's padding, and a share of dicts and hooks.
+_BYTES_PER_TENSOR = 500
+
+
+@attrs.frozen
+class Machine:
+    system: str
+    processor: str
+    cores: int
+    threads: int
+    device: str
+    versions: dict[str, str]
+
+
+def describe(device: str) -> Machine:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    name_of = getattr(torch.get_device_module(device), "get_device_name", str)
+    return Machine(
+        system=platform.platform(),
+        processor=_field("/proc/cpuinfo", "model name") or platform.machine(),
+        cores=cores(),
+        threads=torch.get_num_threads(),
+        device=name_of(device),
+        versions=versions,
+    )
+
+
+def cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def find_device(name: str) -> str:
+    """The usual spelling of a device that is present."""
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise UsageError(f"--device {name!r} is not a device; try cpu, cuda or cuda:1") from None
+    if device.type == "cpu":
+        return "cpu"
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type != device.type:
+        raise UsageError(f"--device {name}: torch {torch.__version__} finds no such device here")
+    if (device.index or 0) >= (count := torch.accelerator.device_count()):
+        raise UsageError(f"--device {name}: the last one here is {device.type}:{count - 1}")
+    return str(device)
+
+
+def require_room(workload: str, footprint: Footprint, device: str) -> None:
+    needs = {"cpu": footprint.tensors * _BYTES_PER_TENSOR}
+    needs[device] = needs.get(device, 0) + 4 * footprint.values
+    for place, needed in needs.items():
+        free = _free_on_host() if place == "cpu" else _free_on_device(place)
+        if free is not None and needed > free:
+            raise UsageError(
+                f"{workload} needs about {format_bytes(needed)} of {place} memory and "
+                f"{format_bytes(free)} is free; choose smaller sizes"
+            )
+
+
+def _free_on_host() -> int | None:
+    limits = []
+    if available := _field("/proc/meminfo", "MemAvailable"):
+        limits.append(int(available.removesuffix("kB")) * 1024)
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    # /proc shows the host's memory even inside a container that may use less.
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(ValueError, OSError):
+            limits.append(int(Path(limit).read_text()))
+    return min(limits, default=None)
+
+
+def _free_on_device(device: str) -> int | None:
+    module = torch.get_device_module(device)
+    return int(module.mem_get_info(device)[0]) if hasattr(module, "mem_get_info") else None
+
+
+def _field(file: str, key: str) -> str | None:
+    """The value on the first `key: value` line of a file that may not exist."""
+    with suppress(OSError):
+        for line in Path(file).read_text().splitlines():
+            name, _, value = line.partition(":")
+            if name.strip() == key:
+                return value.strip()
+    return None

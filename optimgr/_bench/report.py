@@ -1,0 +1,91 @@
+"""Results as tables for a person and as JSON for a program."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from optimgr._bench.machine import Machine
+from optimgr._bench.race import Result
+from optimgr._bench.units import format_bytes, format_ratio, format_seconds
+from optimgr._bench.workload import Lap, Role
+
+
+def heading(machine: Machine) -> Text:
+    device = machine.processor if machine.device == "cpu" else machine.device
+    threads = f"{machine.threads} thread{'s' * (machine.threads != 1)}"
+    return Text(f"{device}, {threads}, torch {machine.versions['torch']}", style="dim")
+
+
+def render(result: Result) -> RenderableType:
+    title = Text.assemble("\n", (result.workload, "bold cyan"), f": {result.about}")
+    method = f"{result.settings.optimizer} on {result.settings.device}"
+    if result.timed:
+        method += f"; {result.settings.steps:,} times: {result.timed}"
+    return Group(title, Text(method, style="dim"), _table(result), *_findings(result))
+
+
+def _table(result: Result) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    table.add_column("contender")
+    numbers = ("median", "p99", "state", "speed-up") if result.timed else ("memory",)
+    for header in numbers:
+        table.add_column(header, justify="right", no_wrap=True)
+    table.add_column()
+
+    for lap in result.laps:
+        cells = [format_bytes(lap.memory[-1].reserved_bytes)]
+        if result.timed:
+            speedup = result.speedup(lap)
+            ratio = "" if speedup is None else format_ratio(speedup)
+            cells = [format_seconds(lap.median), format_seconds(lap.p99), *cells, ratio]
+        style = "bold" if lap.role is Role.MANAGER else None
+        table.add_row(lap.name, *cells, _remark(result, lap), style=style)
+    return table
+
+
+def _remark(result: Result, lap: Lap) -> Text:
+    if result.timed and lap is result.fastest_peer:
+        return Text("< fastest peer", style="yellow")
+    remark = "yardstick" if lap.role is Role.YARDSTICK else ", ".join(lap.backends)
+    return Text(remark, style="dim not bold")
+
+
+def _findings(result: Result) -> Iterator[Text]:
+    for figure in result.figures:
+        value = format_ratio(figure.value) if figure.unit == "x" else format_bytes(figure.value)
+        yield Text.assemble(f" {figure.label}: ", (value, "bold"))
+    for absent in result.absent:
+        yield Text(f" not measured: {absent}", style="yellow")
+    agreement = result.agreement
+    yield Text.assemble(
+        (" values agree", "green"),
+        f" with {', '.join(agreement.against)}: ",
+        f"off by {agreement.difference:.1e}, limit {agreement.tolerance:.1e}",
+    )
+
+
+def write_json(
+    path: Path, machine: Machine, results: Sequence[Result], failures: dict[str, str]
+) -> None:
+    document = {
+        "machine": attrs.asdict(machine),
+        "results": [_as_data(result) for result in results],
+        "failures": failures,
+    }
+    path.write_text(json.dumps(document, indent=2) + "\n")
+
+
+def _as_data(result: Result) -> dict[str, Any]:
+    data = attrs.asdict(result)
+    if result.timed:
+        data["fastest_peer"] = result.fastest_peer.name if result.fastest_peer else None
+        for lap, entry in zip(result.laps, data["laps"], strict=True):
+            entry.update(median=lap.median, mean=lap.mean, p99=lap.p99, speedup=result.speedup(lap))
+    return data
