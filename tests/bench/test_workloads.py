@@ -1,0 +1,144 @@
+"""Every workload runs, agrees with stock torch, and notices when the manager is wrong."""
+
+import gc
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import attrs
+import pytest
+import torch
+
+from optimgr import OptimizerManager
+from optimgr._bench import optimizers
+from optimgr._bench.agreement import Comparison, MismatchError, verify
+from optimgr._bench.race import race
+from optimgr._bench.settings import Settings
+from optimgr._bench.workload import Role
+from optimgr._bench.workloads import WORKLOADS, resize, rows, shapes
+from tests.bench.tiny import TINY, flags
+
+IN_PROCESS = [name for name in WORKLOADS if name != "memory"]
+
+
+def run(name, **given):
+    workload = WORKLOADS[name]
+    return race(workload, workload.configure(TINY | given))
+
+
+@pytest.fixture(autouse=True)
+def _no_full_collections(monkeypatch):
+    """They matter only to timings, and would take most of the time here."""
+    monkeypatch.setattr(gc, "collect", lambda: 0)
+
+
+@pytest.mark.parametrize("name", IN_PROCESS)
+def test_workload_agrees_with_stock(name):
+    result = run(name)
+    assert result.laps[0].role is Role.MANAGER
+    assert [len(lap.seconds) for lap in result.laps] == [TINY["steps"]] * len(result.laps)
+    assert all(math.isfinite(figure.value) for figure in result.figures)
+
+
+@pytest.mark.parametrize("name", IN_PROCESS)
+def test_workload_runs_at_the_smallest_sizes(name):
+    run(name, **dict.fromkeys(TINY, 1))
+
+
+@pytest.mark.parametrize("name", IN_PROCESS)
+def test_workload_notices_a_learning_rate_that_is_off_by_one_percent(name, monkeypatch):
+    real = OptimizerManager.__init__
+
+    def hasty(self, optimizer, **options):
+        optimizer.param_groups[0]["lr"] *= 1.01
+        real(self, optimizer, **options)
+
+    monkeypatch.setattr(OptimizerManager, "__init__", hasty)
+    with pytest.raises(MismatchError):
+        run(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "verb"),
+    [("compact", "compact"), ("checkpoint", "load_state_dict"), ("resize", "prune")],
+)
+def test_workload_notices_lost_state(name, verb, monkeypatch):
+    real = getattr(OptimizerManager, verb)
+
+    def forgetful(self, *args):
+        real(self, *args)
+        self.reset_state()
+
+    monkeypatch.setattr(OptimizerManager, verb, forgetful)
+    with pytest.raises(MismatchError):
+        run(name)
+
+
+@pytest.mark.parametrize("optimizer", optimizers.OPTIMIZERS)
+@pytest.mark.parametrize("name", ["churn", "fragmentation", "window"])
+def test_every_optimizer_can_race(name, optimizer):
+    run(name, optimizer=optimizer)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "peers"),
+    [
+        ("adamw", ["default", "foreach", "fused"]),
+        ("rmsprop", ["default", "foreach"]),
+        ("nadam", ["unwrapped"]),
+    ],
+)
+def test_peers_are_the_implementations_that_exist(optimizer, peers):
+    assert [lap.name for lap in run("many-small", optimizer=optimizer).laps[1:]] == peers
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "constant", "peer"),
+    [("resize", resize, "_GSPLAT", "gsplat"), ("rows-adagrad", rows, "_FBGEMM", "FBGEMM")],
+)
+def test_absent_optional_peer_is_reported(name, module, constant, peer, monkeypatch):
+    monkeypatch.setattr(module, constant, "not_installed_anywhere.ops")
+    result = run(name)
+    assert result.absent == (f"{peer} (not installed)",)
+    assert peer not in [lap.name for lap in result.laps]
+
+
+@pytest.mark.skipif(WORKLOADS["memory"].obstacle() is not None, reason="needs /proc")
+def test_memory_counts_what_stock_allocates_in_cpp():
+    result = run("memory", tensors=5_000)
+    *_, stock = result.figures
+    assert stock.value > 3 * 150  # Three tensors of state, each with a TensorImpl.
+
+
+@pytest.mark.parametrize(
+    ("model", "tensors", "values"),
+    [(shapes.distilgpt2, 76, 81_912_576), (shapes.resnet18, 62, 11_689_512)],
+)
+def test_shapes_are_those_of_the_real_models(model, tensors, values):
+    sizes = [math.prod(shape) for shape in model()]
+    assert (len(sizes), sum(sizes)) == (tensors, values)
+
+
+def test_default_share_shrinks_with_the_whole():
+    churn = WORKLOADS["churn"]
+    expected = attrs.evolve(churn.defaults, tensors=10, active=10, churn=10)
+    assert churn.configure({"tensors": 10}) == expected
+
+
+@pytest.mark.parametrize("wrong", [[0.0, 1e-5], [0.0, math.nan], [0.0]])
+def test_one_wrong_or_missing_element_is_a_mismatch(wrong):
+    with pytest.raises(MismatchError):
+        verify(Settings(steps=10), [Comparison("stock", torch.tensor(wrong), torch.zeros(2))])
+
+
+def test_workloads_run_under_pytest_benchmark():
+    bench = " ".join(["churn", "compact", *flags("tensors", "steps")])
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "benchmarks", f"--bench={bench}", "-k", "not foreach"],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
+    assert "5 passed" in done.stdout
