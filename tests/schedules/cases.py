@@ -1,6 +1,7 @@
 """Every kind of schedule, as a function of its groups' bases, and a run that drives one."""
 
 import math
+import warnings
 from functools import partial
 
 import pytest
@@ -135,7 +136,10 @@ class Run:
         self.rate = rate
         groups = [{"params": [torch.zeros(1)], "lr": rate(base)} for base in bases]
         self.optimizer = kind(groups)
-        built = build(self.optimizer, bases)
+        with warnings.catch_warnings():
+            # SequentialLR steps a nested scheduler from its constructor.
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            built = build(self.optimizer, bases)
         self.schedulers = built if isinstance(built, list) else [built]
         self.schedules = Schedules(self.optimizer)
         for scheduler in self.schedulers if attach else ():
