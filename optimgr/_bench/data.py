@@ -40,7 +40,8 @@ class Stream:
 
 def parameters(rows: Tensor) -> list[Parameter]:
     """One parameter for each row, in storage of its own as in a real model."""
-    return [Parameter(row.clone()) for row in rows]
+    # Iterating would make all the views at once, and leave holes in the heap when they go.
+    return [Parameter(rows[i].clone()) for i in range(len(rows))]
 
 
 def set_gradients(params: Iterable[Tensor], gradients: Iterable[Tensor]) -> None:

@@ -27,6 +27,8 @@ class Machine:
     processor: str
     cores: int
     threads: int
+    load: float | None
+    """At the start. On busy cores, torch's fused optimizers slow down up to several hundredfold."""
     device: str
     versions: dict[str, str]
 
@@ -42,6 +44,7 @@ def describe(device: str) -> Machine:
         processor=_field("/proc/cpuinfo", "model name") or platform.machine(),
         cores=cores(),
         threads=torch.get_num_threads(),
+        load=os.getloadavg()[0] if hasattr(os, "getloadavg") else None,
         device=name_of(device),
         versions=versions,
     )

@@ -20,7 +20,11 @@ from optimgr._bench.workload import Lap, Role
 def heading(machine: Machine) -> Text:
     device = machine.processor if machine.device == "cpu" else machine.device
     threads = f"{machine.threads} thread{'s' * (machine.threads != 1)}"
-    return Text(f"{device}, {threads}, torch {machine.versions['torch']}", style="dim")
+    text = Text(f"{device}, {threads}, torch {machine.versions['torch']}", style="dim")
+    if machine.load is not None and machine.load > machine.cores - machine.threads + 1:
+        warning = f"\nLoad average is {machine.load:.1f}: other work may distort these times."
+        text.append(warning, style="yellow not dim")
+    return text
 
 
 def render(result: Result) -> RenderableType:

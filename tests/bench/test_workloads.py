@@ -1,6 +1,5 @@
 """Every workload runs, agrees with stock torch, and notices when the manager is wrong."""
 
-import gc
 import math
 import subprocess
 import sys
@@ -25,12 +24,6 @@ IN_PROCESS = [name for name in WORKLOADS if name != "memory"]
 def run(name, **given):
     workload = WORKLOADS[name]
     return race(workload, workload.configure(TINY | given))
-
-
-@pytest.fixture(autouse=True)
-def _no_full_collections(monkeypatch):
-    """They matter only to timings, and would take most of the time here."""
-    monkeypatch.setattr(gc, "collect", lambda: 0)
 
 
 @pytest.mark.parametrize("name", IN_PROCESS)
@@ -133,7 +126,7 @@ def test_one_wrong_or_missing_element_is_a_mismatch(wrong):
 
 
 def test_workloads_run_under_pytest_benchmark():
-    bench = " ".join(["churn", "compact", *flags("tensors", "steps")])
+    bench = " ".join(["churn", "compact", "--threads", "1", *flags("tensors", "steps")])
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "benchmarks", f"--bench={bench}", "-k", "not foreach"],
         cwd=Path(__file__).parents[2],
