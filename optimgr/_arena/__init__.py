@@ -1,0 +1,1 @@
+"""Small blocks of bytes packed into bounded chunks, and their compaction."""

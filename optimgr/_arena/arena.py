@@ -1,0 +1,115 @@
+"""The memory behind the ledger."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optimgr._arena import compaction
+from optimgr._arena.ledger import Ledger
+from optimgr._columns import Ints, split_by
+from optimgr._kernels.tables import Transfer
+
+
+def new_chunk(capacity: int, device: torch.device) -> Tensor:
+    # State outlives the mode it was made in, and inference tensors cannot be updated outside it.
+    with torch.inference_mode(False):
+        return torch.empty(capacity, dtype=torch.uint8, device=device)
+
+
+class Arena:
+    """Blocks of bytes on any number of devices. `copy` carries out its transfers."""
+
+    def __init__(self, copy: Callable[[Transfer], None]) -> None:
+        self._copy = copy
+        self._ledger = Ledger()
+        self._memory: dict[int, Tensor] = {}
+        self._devices: list[torch.device] = []  # By pool, less one.
+        self._freed = 0  # Since the last `tidy`.
+
+    @property
+    def reserved_bytes(self) -> int:
+        return int(self._ledger.chunks.capacity.sum())
+
+    def allocate(self, sizes: Ints, device: torch.device) -> Ints:
+        """Uninitialised blocks of at most `LARGEST_BLOCK` bytes each: all of them, or none."""
+        if device not in self._devices:
+            self._devices.append(device)
+        pool = self._devices.index(device) + 1
+        return self._ledger.place(sizes, pool, lambda capacity: self._open(pool, capacity))
+
+    def free(self, blocks: Ints) -> None:
+        self._freed += int(self._ledger.blocks.size[blocks].sum())
+        self._ledger.free(blocks)
+
+    def addresses(self, blocks: Ints) -> Ints:
+        """Valid until the next compaction, unless a block is pinned."""
+        rows = self._ledger.blocks
+        return self._ledger.chunks.base[rows.chunk[blocks]] + rows.offset[blocks]
+
+    def storage(self, block: int, start: int, size: int) -> torch.UntypedStorage:
+        """Part of a block as a storage of its own, which keeps its chunk's memory alive."""
+        start += int(self._ledger.blocks.offset[block])
+        chunk = self._memory[int(self._ledger.blocks.chunk[block])]
+        part: torch.UntypedStorage = chunk.untyped_storage()[start : start + size]
+        return part
+
+    def pin(self, block: int) -> None:
+        self._ledger.chunks.pins[self._ledger.blocks.chunk[block]] += 1
+
+    def unpin(self, block: int) -> None:
+        self._ledger.chunks.pins[self._ledger.blocks.chunk[block]] -= 1
+
+    def write(self, blocks: Ints, starts: Ints, tensors: list[Tensor]) -> None:
+        """Copy the memory of each dense tensor into its block, `start` bytes in."""
+        rows = self._ledger.blocks
+        for chunk, picked in split_by(rows.chunk[blocks]):
+            sources = [tensors[i] for i in picked.tolist()]
+            sizes = np.array([source.nbytes for source in sources], np.int64)
+            offsets = rows.offset[blocks[picked]] + starts[picked]
+            origins = np.arange(len(sources))
+            self._copy(Transfer(self._memory[chunk], offsets, sources, origins, 0 * sizes, sizes))
+
+    def read(self, blocks: Ints, sizes: Ints, target: Tensor, offsets: Ints) -> None:
+        """Copy the first `sizes` bytes of blocks into `target`, which is on their device."""
+        rows = self._ledger.blocks
+        chunks = np.flatnonzero(np.bincount(rows.chunk[blocks]))
+        sources = [self._memory[chunk] for chunk in chunks.tolist()]
+        origins = np.searchsorted(chunks, rows.chunk[blocks])
+        self._copy(Transfer(target, offsets, sources, origins, rows.offset[blocks], sizes))
+
+    def compact(self, max_bytes: int | None = None) -> int:
+        """Close all holes outside pinned chunks. Returns the bytes moved."""
+        self._release_empty()
+        return self._evacuate(compaction.all_with_holes(self._ledger), max_bytes)
+
+    def tidy(self) -> None:
+        """Compact a portion, if holes have piled up."""
+        freed, self._freed = self._freed, 0
+        if freed:
+            self._release_empty()
+            self._evacuate(compaction.overdue(self._ledger, freed), None)
+
+    def _evacuate(self, chunks: Ints, max_bytes: int | None) -> int:
+        moved = 0
+        for pool, blocks in compaction.batches(self._ledger, chunks, max_bytes):
+            sizes = self._ledger.blocks.size[blocks].astype(np.int64)
+            total, offsets = int(sizes.sum()), np.cumsum(sizes) - sizes
+            chunk = self._open(pool, total)
+            self.read(blocks, sizes, self._memory[chunk], offsets)
+            self._ledger.vacate(blocks)
+            self._ledger.record(blocks, chunk, offsets, sizes)
+            self._release_empty()
+            moved += total
+        return moved
+
+    def _open(self, pool: int, capacity: int) -> int:
+        memory = new_chunk(capacity, self._devices[pool - 1])
+        chunk = self._ledger.enrol(pool, memory.data_ptr(), capacity)
+        self._memory[chunk] = memory
+        return chunk
+
+    def _release_empty(self) -> None:
+        for chunk in self._ledger.retire_empty():
+            del self._memory[chunk]

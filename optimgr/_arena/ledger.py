@@ -1,0 +1,147 @@
+"""Which bytes of which chunk each block takes. Integers only: no memory is touched here."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from optimgr._columns import Columns, Ints
+
+CHUNK_BYTES = 8 << 20
+LARGEST_BLOCK = 512 << 10  # Leaves a sixteenth of a chunk unused at worst.
+_SMALLEST_CHUNK = 16 << 10
+_ALIGNMENT = 16  # The widest dtype, and a GPU's vector load.
+
+
+class Blocks(Columns):
+    def __init__(self) -> None:
+        super().__init__()
+        self.chunk = np.zeros(1, np.int32)
+        self.offset = np.zeros(1, np.int32)
+        self.size = np.zeros(1, np.int32)
+
+
+class Chunks(Columns):
+    def __init__(self) -> None:
+        super().__init__()
+        self.pool = np.zeros(1, np.int64)  # Blocks never move between pools; one is a device.
+        self.base = np.zeros(1, np.int64)  # The address of the first byte.
+        self.capacity = np.zeros(1, np.int64)
+        self.used = np.zeros(1, np.int64)
+        self.top = np.zeros(1, np.int64)  # Nothing above this has been handed out yet.
+        self.freed = np.zeros(1, np.int64)  # Bytes freed since the chunk was last swept.
+        self.pins = np.zeros(1, np.int64)  # Blocks that must not move.
+
+
+def aligned(sizes: Ints) -> Ints:
+    return -(-sizes // _ALIGNMENT) * _ALIGNMENT
+
+
+class Ledger:
+    """Places blocks, and reuses freed space without free lists.
+
+    Freeing only counts. When the holes at hand run out, the chunk where most was freed is swept:
+    the gaps between its blocks are the next holes, and neighbours have merged by construction.
+    """
+
+    def __init__(self) -> None:
+        self.blocks = Blocks()
+        self.chunks = Chunks()
+        self._holes: dict[int, tuple[int, list[list[int]]]] = {}  # Pool: chunk, [start, stop]s.
+
+    def place(self, sizes: Ints, pool: int, open_chunk: Callable[[int], int]) -> Ints:
+        """New blocks. `open_chunk(capacity)` is asked for more room; if it raises, none is made."""
+        sizes = aligned(sizes)
+        ids, done = self.blocks.take(len(sizes)), 0
+        try:
+            while done < len(ids):
+                if pool not in self._holes:
+                    self._holes[pool] = self._sweep(pool) or self._open(
+                        pool, int(sizes[done:].sum()), open_chunk
+                    )
+                chunk, holes = self._holes[pool]
+                offsets = _fill(holes, sizes[done:])
+                placed = slice(done, done + len(offsets))
+                self.record(ids[placed], chunk, offsets, sizes[placed])
+                done = placed.stop
+                if not holes:
+                    del self._holes[pool]
+        except BaseException:
+            self.free(ids)
+            raise
+        return ids
+
+    def record(self, ids: Ints, chunk: int, offsets: Ints, sizes: Ints) -> None:
+        """Note where blocks now lie. `offsets` rise."""
+        if len(ids):
+            self.blocks.chunk[ids] = chunk
+            self.blocks.offset[ids] = offsets
+            self.blocks.size[ids] = sizes
+            self.chunks.used[chunk] += sizes.sum()
+            self.chunks.top[chunk] = max(self.chunks.top[chunk], offsets[-1] + sizes[-1])
+
+    def vacate(self, ids: Ints) -> None:
+        """Count the bytes of blocks as free."""
+        freed = np.bincount(self.blocks.chunk[ids], self.blocks.size[ids]).astype(np.int64)
+        self.chunks.used[: len(freed)] -= freed
+        self.chunks.freed[: len(freed)] += freed
+
+    def free(self, ids: Ints) -> None:
+        self.vacate(ids)
+        self.blocks.give_back(ids)
+
+    def enrol(self, pool: int, base: int, capacity: int) -> int:
+        """A new empty chunk."""
+        (chunk,) = self.chunks.take(1).tolist()
+        self.chunks.pool[chunk], self.chunks.base[chunk] = pool, base
+        self.chunks.capacity[chunk] = capacity
+        return int(chunk)
+
+    def retire_empty(self) -> list[int]:
+        """Forget the chunks that hold no block, and return them."""
+        empty = np.flatnonzero((self.chunks.capacity > 0) & (self.chunks.used == 0))
+        self.chunks.give_back(empty)
+        self._holes = {
+            pool: held for pool, held in self._holes.items() if self.chunks.capacity[held[0]]
+        }
+        return list(empty.tolist())
+
+    def residents(self, chunks: Ints) -> Ints:
+        """The blocks in `chunks`, chunk by chunk in the given order, and by offset within each."""
+        rank = np.zeros(self.chunks.end, np.int64)
+        rank[chunks] = np.arange(1, len(chunks) + 1)
+        ranks = rank[self.blocks.chunk]
+        ids = np.flatnonzero(ranks)
+        return ids[np.argsort(ranks[ids] << 32 | self.blocks.offset[ids], kind="stable")]
+
+    def _sweep(self, pool: int) -> tuple[int, list[list[int]]] | None:
+        # A sweep reads every block's row, so it waits until there is something to win.
+        worthwhile = (self.chunks.pool == pool) & (self.chunks.freed * 16 > self.chunks.capacity)
+        if not worthwhile.any():
+            return None
+        chunk = int(np.argmax(self.chunks.freed * worthwhile))
+        ids = self.residents(np.array([chunk]))
+        starts = np.append(0, self.blocks.offset[ids] + self.blocks.size[ids])
+        stops = np.append(self.blocks.offset[ids], self.chunks.capacity[chunk])
+        self.chunks.freed[chunk] = 0
+        return chunk, np.stack([starts, stops], axis=1)[stops > starts][::-1].tolist()
+
+    def _open(
+        self, pool: int, wanted: int, open_chunk: Callable[[int], int]
+    ) -> tuple[int, list[list[int]]]:
+        # Chunks grow with the pool, so that a small model reserves little.
+        eighth = aligned(self.chunks.capacity[self.chunks.pool == pool].sum(keepdims=True) // 8)
+        capacity = min(max(wanted, int(eighth[0]), _SMALLEST_CHUNK), CHUNK_BYTES)
+        return open_chunk(capacity), [[0, capacity]]
+
+
+def _fill(holes: list[list[int]], sizes: Ints) -> Ints:
+    """Offsets for as many leading `sizes` as fit. Holes are used up from the end of the list."""
+    offsets = []
+    for size in sizes[: CHUNK_BYTES // int(sizes.min())].tolist():
+        while holes and holes[-1][1] - holes[-1][0] < size:
+            holes.pop()
+        if not holes:
+            break
+        offsets.append(holes[-1][0])
+        holes[-1][0] += size
+    return np.array(offsets, np.int64)

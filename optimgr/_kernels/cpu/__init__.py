@@ -1,0 +1,1 @@
+"""The numba backend. Importing any module here imports numba."""

@@ -1,0 +1,92 @@
+"""The numba backend: launches kernels on as many threads as torch is set to use."""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+from optimgr._columns import Ints
+from optimgr._kernels import signatures
+from optimgr._kernels.backends import in_forked_child
+from optimgr._kernels.cpu import probe, transfer
+from optimgr._kernels.cpu import step as steps
+from optimgr._kernels.layout import PLAIN_TYPES
+from optimgr._kernels.tables import COUNT, FIELDS, Lane, Options, Transfer
+from optimgr._torch_private import dlpack_describer
+
+_GRAIN = 16_384  # Numbers per thread, below which waking it costs more than it saves.
+_ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
+_DESCRIBE = dlpack_describer() if sys.byteorder == "little" else 0
+_PLAIN = tuple(map(id, PLAIN_TYPES))
+_pool_lock = threading.Lock()  # numba's workqueue layer aborts when two threads enter it.
+
+
+def prepare(rule: np.dtype[Any], lane: Lane, *, clocked: bool) -> None:
+    """Compile, or load from the cache, by running each kernel on no work."""
+    none = np.zeros(0, np.int64)
+    spans, ends = np.zeros((FIELDS, 1), np.int64), np.zeros(1, np.int64)
+    args = (spans, ends, np.zeros(1, rule), _ZEROS[lane.dtype])
+    serial, threaded = _kernels(clocked)
+    serial(*args, 0, 0)
+    transfer.copy(none, none, none)
+    locate(np.frombuffer(b"", np.intp), none, np.zeros((1, signatures.WIDTH), np.int64))
+    if not in_forked_child():
+        _on_threads(1, threaded, *args, none)
+        _on_threads(1, transfer.copy_threaded, none, none, none)
+
+
+def step(spans: Ints, options: Options, lane: Lane, *, clocked: bool) -> None:
+    ends = np.cumsum(spans[COUNT])
+    total = int(ends[-1])
+    args = (spans, ends, options, _ZEROS[lane.dtype])
+    serial, threaded = _kernels(clocked)
+    if (threads := _threads_for(total)) == 1:
+        serial(*args, 0, total)
+    else:
+        _on_threads(threads, threaded, *args, np.arange(threads + 1) * total // threads)
+
+
+def copy(work: Transfer) -> None:
+    args = (*work.addresses(), work.sizes.astype(np.int64))
+    if (threads := _threads_for(int(work.sizes.sum()) // 16)) == 1:
+        transfer.copy(*args)
+    else:
+        _on_threads(threads, transfer.copy_threaded, *args)
+
+
+def locate(objects: Ints, layouts: Ints, known: Ints) -> Ints:
+    """See `probe.locate`. Where torch lacks the interface, nothing is found."""
+    if not _DESCRIBE:
+        return np.full(len(objects), -1, np.int64)
+    found: Ints = probe.locate(objects, layouts.astype(np.int32), known, _DESCRIBE, _PLAIN)
+    return found
+
+
+def _kernels(clocked: bool) -> tuple[Any, Any]:
+    if clocked:
+        return steps.step_clocked, steps.step_clocked_threaded
+    return steps.step_plain, steps.step_plain_threaded
+
+
+def _threads_for(numbers: int) -> int:
+    if numbers < 2 * _GRAIN or in_forked_child():
+        return 1
+    return int(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS, numbers // _GRAIN))
+
+
+def _on_threads(threads: int, kernel: Callable[..., None], *args: Any) -> None:
+    """Run `kernel`, and leave both libraries' thread counts as the user set them."""
+    with _pool_lock:
+        torch_threads = torch.get_num_threads()
+        numba_threads = numba.get_num_threads()  # Starts the pool, which can reset torch's count.
+        numba.set_num_threads(threads)
+        try:
+            kernel(*args)
+        finally:
+            numba.set_num_threads(numba_threads)
+            if torch.get_num_threads() != torch_threads:
+                torch.set_num_threads(torch_threads)

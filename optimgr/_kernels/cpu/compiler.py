@@ -1,0 +1,81 @@
+"""How kernels are compiled, and the few machine operations that numba has no name for."""
+
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+# No fastmath: a value must round the same in a vector lane as in a loop's tail, or results would
+# depend on where state lies and on the number of threads.
+SETTINGS = {"error_model": "numpy"}
+inlined = numba.njit(**SETTINGS, forceinline=True)
+kernel = numba.njit(**SETTINGS, cache=True)
+threaded_kernel = numba.njit(**SETTINGS, cache=True, parallel=True)
+
+_BYTES = ir.IntType(8).as_pointer()
+
+
+@intrinsic
+def pointer(_: Any, address: Any, like: Any) -> Any:
+    """A pointer to numbers of the type of `like`."""
+    result = types.CPointer(like)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, like), emit
+
+
+@intrinsic
+def size_of(_: Any, like: Any) -> Any:
+    def emit(context: Any, *_: Any) -> Any:
+        return context.get_constant(types.int64, like.bitwidth // 8)
+
+    return types.int64(like), emit
+
+
+@intrinsic
+def cast(_: Any, value: Any, like: Any) -> Any:
+    """`value` in the type of `like`, which keeps float32 arithmetic from widening."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return context.cast(builder, args[0], value, like)
+
+    return like(value, like), emit
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        written, read = (builder.inttoptr(address, _BYTES) for address in args[:2])
+        cgutils.raw_memcpy(builder, written, read, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Start loading a cache line. Any address is safe."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        flag = ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [_BYTES, flag, flag, flag])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], _BYTES), flag(0), flag(3), flag(1)])
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def call_c(_: Any, address: Any, first: Any, second: Any) -> Any:
+    """Call `int f(void *, void *)`. An address, unlike a ctypes object, can be cached."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        signature = ir.FunctionType(ir.IntType(32), [_BYTES, _BYTES])
+        function = builder.inttoptr(args[0], signature.as_pointer())
+        return builder.call(function, [builder.inttoptr(arg, _BYTES) for arg in args[1:]])
+
+    return types.int32(types.int64, types.int64, types.int64), emit

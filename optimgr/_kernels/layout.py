@@ -1,0 +1,76 @@
+"""How a tensor lies in memory."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from optimgr._kernels.tables import Lane
+
+PLAIN_TYPES = (Tensor, nn.Parameter)
+
+
+class Layout(NamedTuple):
+    """A tuple, because one is made and hashed for every tensor that is added.
+
+    `strides` is None where raw memory does not hold the values: for a subclass, a sparse tensor
+    or a lazily negated or conjugated view.
+    """
+
+    shape: torch.Size
+    strides: tuple[int, ...] | None
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        raw = (
+            type(tensor) in PLAIN_TYPES
+            and tensor.layout is torch.strided
+            and not is_lazy_view(tensor)
+        )
+        return cls(tensor.shape, tensor.stride() if raw else None, tensor.dtype, tensor.device)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def lane(self) -> Lane | None:
+        """None unless the values are floating-point and fill one stretch of memory."""
+        if self.strides is None or not (self.dtype.is_floating_point or self.dtype.is_complex):
+            return None
+        filled = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride != filled:
+                return None
+            filled *= size
+        return Lane(self.device, self.dtype.to_real()) if filled else None
+
+    def fits(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is laid out like this. The stride of a lone element is arbitrary."""
+        other = Layout.of(tensor)
+        if other == self:
+            return True
+        if self.strides is None or other.strides is None:
+            return False
+        return other._replace(strides=self.strides) == self and all(
+            size == 1 or ours == theirs
+            for size, ours, theirs in zip(self.shape, self.strides, other.strides, strict=True)
+        )
+
+    def empty(self) -> Tensor:
+        """A new uninitialised tensor, for a layout that has a lane."""
+        assert self.strides is not None
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def over(self, storage: torch.UntypedStorage) -> Tensor:
+        """A tensor in `storage`, for a layout that has a lane."""
+        assert self.strides is not None
+        blank = torch.empty(0, dtype=self.dtype, device=self.device)
+        return blank.set_(storage, 0, self.shape, self.strides)
+
+
+def is_lazy_view(tensor: Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg()

@@ -1,0 +1,137 @@
+"""Private torch APIs, gathered so that an upgrade has one file to read.
+
+The insides of schedulers and of shadow modules stay with the code that is about nothing else.
+"""
+
+import ctypes
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+NormLayer = nn.modules.batchnorm._NormBase
+
+
+def never_compiled(function: F) -> F:
+    """Keep `torch.compile` out of `function`, without importing the compiler now."""
+    return cast(F, torch._disable_dynamo(function))
+
+
+# Optimizers
+
+
+def step_without_hooks(optimizer: Optimizer, *args: Any) -> Any:
+    """Run the optimizer's own arithmetic. The caller has fired, or will fire, its step hooks."""
+    step: Any = type(optimizer).step
+    return (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, *args)
+
+
+def with_step_hooks(step: F) -> F:
+    """`step(optimizer, ...)` inside the global step hooks, the optimizer's and a profiler range."""
+    return cast(F, Optimizer.profile_hook_step(step))
+
+
+def note_stepped(optimizer: Optimizer) -> None:
+    """Tell schedulers, which warn if they are stepped first, that `optimizer` has stepped."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def hook_tables() -> dict[str, OrderedDict[int, Any]]:
+    """The attributes behind `register_*state_dict_*_hook`, which `Optimizer.__init__` makes."""
+    return {
+        f"_optimizer_{call}_{moment}_hooks": OrderedDict()
+        for call in ("state_dict", "load_state_dict")
+        for moment in ("pre", "post")
+    }
+
+
+def registered_hooks(optimizer: Optimizer, kind: str) -> list[Callable[..., Any]]:
+    """The hooks of one `kind`, such as `"state_dict_pre"`."""
+    return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
+
+
+# Gradient hooks
+
+
+def add_gradient_hook(tensor: Tensor, key: Hashable, hook: Callable[[Tensor], None]) -> None:
+    """As `register_post_accumulate_grad_hook`, but with no handle and also on a frozen tensor."""
+    if tensor._post_accumulate_grad_hooks is None:
+        tensor._post_accumulate_grad_hooks = OrderedDict()
+    tensor._post_accumulate_grad_hooks[key] = hook
+
+
+def gradient_hooks(tensor: Tensor) -> dict[Any, Callable[[Tensor], None]]:
+    """The live table of hooks that run once `tensor.grad` has been accumulated."""
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+# Modules
+
+
+def peel(module: nn.Module) -> nn.Module:
+    """The module inside wrappers that put a prefix before its names."""
+    while True:
+        inner = module._modules.get("_orig_mod")
+        if inner is None:
+            inner = module._modules.get("_checkpoint_wrapped_module")
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            inner = module.module
+        if inner is None:
+            return module
+        module = inner
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The live table of direct submodules, aliases included."""
+    return module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """The live table of direct parameters, tied ones included."""
+    return module._parameters
+
+
+# Memory
+
+
+def _holders(tensor: Tensor) -> tuple[int, ...]:
+    storage = tensor.untyped_storage()
+    return (
+        sys.getrefcount(tensor),
+        tensor._use_count(),  # type: ignore[attr-defined]
+        sys.getrefcount(storage),
+        torch._C._storage_Use_Count(storage._cdata),
+    )
+
+
+def _census(table: Mapping[Any, dict[str, Any]], key: Any) -> tuple[int, set[tuple[int, ...]]]:
+    entry = table[key]
+    return sys.getrefcount(entry), {_holders(v) for v in entry.values() if isinstance(v, Tensor)}
+
+
+# Measured, because what a reference count includes differs between Python and torch versions.
+_ENTRY_ALONE, _TENSOR_ALONE = _census({0: {"": torch.empty(1, device="cpu")}}, 0)
+
+
+def is_unobserved(table: Mapping[Any, dict[str, Any]], key: Any) -> bool:
+    """Whether only `table` can reach the dict `table[key]`, its tensors and their memory."""
+    references, holders = _census(table, key)
+    return references == _ENTRY_ALONE and holders <= _TENSOR_ALONE
+
+
+def dlpack_describer() -> int:
+    """The address of torch's C function that describes a tensor, or 0 where there is none."""
+    capsule = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+    if type(capsule).__name__ != "PyCapsule" or ctypes.sizeof(ctypes.c_void_p) != 8:
+        return 0
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    table = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+    if ctypes.c_uint32.from_address(table).value != 1:  # The major version fixes the offsets.
+        return 0
+    return ctypes.c_void_p.from_address(table + 40).value or 0
