@@ -1,0 +1,1 @@
+"""Which tensors are managed, in which group and under which name."""

@@ -1,0 +1,183 @@
+"""The wrapped optimizer's parameter groups, with an identity that outlasts their dicts."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, MutableMapping
+from itertools import compress
+from typing import Any
+
+import attrs
+import numpy as np
+from torch import Tensor
+
+from optimgr._errors import InvalidTypeError, OutOfRangeError, UnknownNameError, suggest
+
+MEMBER_KEYS = ("params", "param_names")
+_MOST_DELETIONS = 256  # Each shifts half the list; beyond this many, one pass over it is faster.
+
+
+@attrs.define(eq=False)
+class GroupRecord:
+    """`options` is the dict in `param_groups`, which `load_state_dict` swaps for another.
+
+    A member's `place` is its index in `params` as if nothing had been removed. `gaps` lists the
+    places that were, so a removal renumbers nobody.
+    """
+
+    options: dict[str, Any]
+    start: dict[str, Any]  # The options it began with.
+    label: str = ""  # Its name where `options` has none.
+    key: int = 0  # Its value in the group column; 0 while it is not in the optimizer.
+    params: list[Tensor] = attrs.Factory(list)
+    size: int = 0
+    gaps: list[int] = attrs.Factory(list)
+    handle: "Group" = attrs.Factory(lambda record: Group(record), takes_self=True)
+
+    @property
+    def name(self) -> str:
+        name = self.options.get("name")
+        return self.label if name is None else str(name)
+
+    def indices(self, places: list[int]) -> list[int]:
+        return [place - bisect_left(self.gaps, place) for place in places] if self.gaps else places
+
+    def append(self, tensors: list[Tensor], names: list[str] | None) -> int:
+        """Returns the place of the first."""
+        place = self.size + len(self.gaps)
+        self.params += tensors
+        self.size += len(tensors)
+        if names is not None:
+            self.options.setdefault("param_names", []).extend(names)
+        return place
+
+    def withdraw(self, places: list[int]) -> None:
+        indices = sorted(self.indices(places), reverse=True)
+        for members in filter(None, map(self.options.get, MEMBER_KEYS)):
+            if len(indices) <= _MOST_DELETIONS:
+                for index in indices:
+                    del members[index]
+            else:
+                kept = np.ones(len(members), np.bool_)
+                kept[indices] = False
+                members[:] = compress(members, kept.tolist())
+        self.size -= len(places)
+        self.gaps += places
+        self.gaps.sort()
+
+
+class Group:
+    """A live view of one parameter group. It stays valid as other groups come and go."""
+
+    def __init__(self, record: GroupRecord) -> None:
+        self._record = record
+
+    @property
+    def name(self) -> str:
+        """The group's `"name"` key, else a stable `group0`, `group1`, ..."""
+        return self._record.name
+
+    @property
+    def params(self) -> tuple[Tensor, ...]:
+        """The present members, in order."""
+        return tuple(self._record.options["params"])
+
+    @property
+    def options(self) -> MutableMapping[str, Any]:
+        """Every key of the group but its members. Writing here is writing to `param_groups`."""
+        return _Options(self._record)
+
+    def __repr__(self) -> str:
+        return f"<Group {self.name!r} of {self._record.size} tensors>"
+
+
+class _Options(MutableMapping[str, Any]):
+    def __init__(self, record: GroupRecord) -> None:
+        self._record = record
+
+    def __getitem__(self, key: str) -> Any:
+        return self._record.options[self._checked(key)]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._record.options[self._checked(key)] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._record.options[self._checked(key)]
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self._record.options if key not in MEMBER_KEYS)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    @staticmethod
+    def _checked(key: str) -> str:
+        if key in MEMBER_KEYS:
+            raise UnknownNameError(f"{key!r} is no option. Use add, remove or move for members.")
+        return key
+
+
+class Groups:
+    """The records in the order of `param_groups`."""
+
+    def __init__(self) -> None:
+        self.records: list[GroupRecord] = []
+        self.by_key: dict[int, GroupRecord] = {}
+        self.named = False  # Whether groups carry torch's "param_names".
+        self.last_start: dict[str, Any] = {}  # Of the last one removed: the template if none stays.
+        self.labels_issued = 0
+
+    def mirrors(self, param_groups: list[dict[str, Any]]) -> bool:
+        """Whether dicts, lists and their lengths are as recorded. It looks at no member."""
+        return len(param_groups) == len(self.records) and all(
+            group is record.options
+            and group["params"] is record.params
+            and len(record.params) == record.size
+            for group, record in zip(param_groups, self.records, strict=True)
+        )
+
+    def enrol(self, record: GroupRecord) -> None:
+        # Keys stay small, because they index the table of options that a kernel reads.
+        record.key = len(self.by_key) + 1
+        while record.key in self.by_key:
+            record.key -= 1
+        if not record.label:
+            record.label = self._new_label()
+        self.by_key[record.key] = record
+        self.records.append(record)
+
+    def dismiss(self, record: GroupRecord) -> None:
+        self.records.remove(record)
+        del self.by_key[record.key]
+        record.key = 0
+
+    def by_name(self, name: str) -> GroupRecord | None:
+        return next((record for record in self.records if record.name == name), None)
+
+    def find(self, group: "str | int | Group") -> GroupRecord:
+        if isinstance(group, Group):
+            if self.by_key.get(group._record.key) is group._record:
+                return group._record
+            raise UnknownNameError(
+                f"Group {group.name!r} was removed or belongs to another manager. "
+                "Take one from manager.groups."
+            )
+        if isinstance(group, str):
+            if record := self.by_name(group) or self.by_name(group.removeprefix("group:")):
+                return record
+            names = [record.name for record in self.records]
+            hint = suggest(group, names) or f" The groups are {names[:10]}."
+            raise UnknownNameError(f"There is no group named {group!r}.{hint}")
+        if not isinstance(group, int) or isinstance(group, bool):
+            raise InvalidTypeError(f"A group is a name, a position or a Group, not {group!r}.")
+        if not -len(self.records) <= group < len(self.records):
+            raise OutOfRangeError(f"There is no group {group}: there are {len(self.records)}.")
+        return self.records[group]
+
+    def _new_label(self) -> str:
+        while True:
+            label = f"group{self.labels_issued}"
+            self.labels_issued += 1
+            if self.by_name(label) is None:
+                return label

@@ -1,0 +1,226 @@
+"""Identity to slot, and the facts about each slot in columns."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain, repeat
+from typing import Any, cast
+
+import numpy as np
+from torch import Tensor, nn
+
+from optimgr._columns import Columns, Ints, Mask, identities, split_by
+from optimgr._kernels.layout import Layout
+from optimgr._registry import model as tree
+from optimgr._registry.groups import GroupRecord, Groups
+from optimgr._registry.layouts import Layouts
+from optimgr._registry.names import Names, generated
+
+_VACANT = cast(Tensor, None)
+
+
+class Slots(Columns):
+    def __init__(self) -> None:
+        super().__init__()
+        self.group = np.zeros(1, np.int32)  # A record's key; 0 for a vacant slot.
+        self.place = np.zeros(1, np.int32)  # See GroupRecord.
+        self.serial = np.zeros(1, np.int64)  # How many tensors were enrolled before it.
+        self.layout = np.zeros(1, np.int32)  # As last seen.
+        self.frozen = np.zeros(1, np.bool_)
+        self.regional = np.zeros(1, np.bool_)  # Whether a region call has ever named it.
+        # Packed state. These three belong to `optimgr._state.packing`.
+        self.block = np.zeros(1, np.int32)
+        self.planes = np.zeros(1, np.uint8)
+        self.clock = np.zeros(1, np.int64)
+
+
+class Registry:
+    """Keeps the groups' lists in step with the slots. Its methods refuse nothing."""
+
+    def __init__(self, model: nn.Module | None) -> None:
+        self.columns = Slots()
+        self.tensors: list[Tensor] = [_VACANT]
+        self.groups = Groups()
+        self.layouts = Layouts()
+        self.names = Names(model)
+        self.serials_issued = 0
+        self.membership_changed = False  # Since wrapping; generated names are then unreliable.
+        self._slots: dict[int, int] = {}
+        self._roster: tuple[Ints, Ints] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_slots": None, "_roster": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._slots = {id(t): slot for slot, t in enumerate(self.tensors) if t is not None}
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    # Looking
+
+    def slot_of(self, tensor: object) -> int:
+        """0 if it is not managed."""
+        return self._slots.get(id(tensor), 0)
+
+    def slots_of(self, tensors: Sequence[Tensor]) -> Ints:
+        found = map(self._slots.get, map(id, tensors), repeat(0))
+        return np.fromiter(found, np.int64, len(tensors))
+
+    def tensors_at(self, slots: Ints) -> list[Tensor]:
+        return list(map(self.tensors.__getitem__, slots.tolist()))
+
+    def record_of(self, slot: int) -> GroupRecord:
+        return self.groups.by_key[int(self.columns.group[slot])]
+
+    def layout_of(self, slot: int) -> Layout:
+        return self.layouts[self.columns.layout[slot]]
+
+    def everything(self) -> Ints:
+        return np.flatnonzero(self.columns.group)
+
+    def in_order(self, slots: Ints) -> Ints:
+        """The permutation that sorts `slots` as `param_groups` lists them."""
+        position = np.zeros(max(self.groups.by_key, default=0) + 1, np.int64)
+        position[[record.key for record in self.groups.records]] = range(len(self.groups.records))
+        return np.argsort(position[self.columns.group[slots]] << 32 | self.columns.place[slots])
+
+    def roster(self) -> tuple[Ints, list[Tensor]] | None:
+        """All slots and tensors in order, or None if a list was edited from outside."""
+        tensors = list(chain.from_iterable(record.params for record in self.groups.records))
+        ids = identities(tensors)
+        if self._roster is None or not np.array_equal(ids, self._roster[0]):
+            slots = self.slots_of(tensors)
+            expected = self.everything()
+            if not np.array_equal(slots, expected[self.in_order(expected)]):
+                return None
+            self._roster = ids, slots.astype(np.int32)
+        return self._roster[1], tensors
+
+    def are_in_place(self, slots: Ints) -> bool:
+        """Whether the groups' lists hold these slots' tensors where they were put."""
+        for key, picked in split_by(self.columns.group[slots]):
+            record = self.groups.by_key[key]
+            indices = record.indices(self.columns.place[slots[picked]].tolist())
+            listed = list(map(record.params.__getitem__, indices))
+            if not np.array_equal(identities(listed), identities(self.tensors_at(slots[picked]))):
+                return False
+        return True
+
+    def frozen_now(self, slots: Ints) -> Mask:
+        """Frozen by `freeze`, and not since switched on by hand."""
+        frozen = self.columns.frozen[slots]
+        frozen[frozen] = [not tensor.requires_grad for tensor in self.tensors_at(slots[frozen])]
+        return frozen
+
+    # Naming
+
+    def survey(self) -> dict[int, str]:
+        """By slot, the first name of each tensor that is in the model now."""
+        return self.names.survey(self._slots)
+
+    def names_of(self, slots: Ints) -> list[str]:
+        """Costs a walk over the model."""
+        present = self.survey()
+        return [present.get(slot) or self.fallback_name(slot) for slot in slots.tolist()]
+
+    def fallback_name(self, slot: int) -> str:
+        return self.names.given.get(slot) or generated(self.columns.serial[slot])
+
+    def listed_names(self, slots: Ints) -> list[str]:
+        """What goes into torch's "param_names"."""
+        seen, given = self.names.last_seen, self.names.given
+        return [given.get(s) or seen.get(s) or self.fallback_name(s) for s in slots.tolist()]
+
+    def describe(self, tensor: Tensor) -> str:
+        """How an error message refers to a tensor, managed or not."""
+        if self.names.model is not None:
+            for name, candidate in tree.parameters(self.names.model):
+                if candidate is tensor:
+                    return repr(name)
+        if slot := self.slot_of(tensor):
+            return repr(self.names.last_seen.get(slot) or self.fallback_name(slot))
+        if nn.parameter.is_lazy(tensor):
+            return "a lazy parameter"
+        return f"a tensor of shape {tuple(tensor.shape)}"
+
+    # Changing
+
+    def enrol(self, tensors: list[Tensor], given: Mapping[int, str]) -> Ints:
+        """Slots for new tensors, which `append` or `renumber` must put in a group next."""
+        layouts = list(map(self.layouts.intern, map(Layout.of, tensors)))
+        slots = self.columns.take(len(tensors))
+        self.tensors += repeat(_VACANT, self.columns.end - len(self.tensors))
+        new = dict(zip(map(id, tensors), slots.tolist(), strict=True))
+        for slot, tensor in zip(new.values(), tensors, strict=True):
+            self.tensors[slot] = tensor
+        self._slots.update(new)
+        self.columns.layout[slots] = layouts
+        self.columns.serial[slots] = self.serials_issued + np.arange(len(slots))
+        self.serials_issued += len(slots)
+        for key, name in given.items():
+            if slot := new.get(key, 0):
+                self.names.give(slot, name, int(self.columns.serial[slot]))
+        self.names.look_for(new)
+        self.membership_changed = True
+        return slots
+
+    def append(self, slots: Ints, record: GroupRecord) -> None:
+        names = self.listed_names(slots) if self.groups.named else None
+        self._seat(slots, record, record.append(self.tensors_at(slots), names))
+
+    def rename(self, slot: int, name: str) -> None:
+        self.names.give(slot, name, int(self.columns.serial[slot]))
+        if self.groups.named:
+            record = self.record_of(slot)
+            (index,) = record.indices([int(self.columns.place[slot])])
+            record.options["param_names"][index] = self.names.given[slot]
+
+    def renumber(self, slots: Ints, record: GroupRecord) -> None:
+        """Record that `slots` are what the group's list holds, in that order."""
+        record.params, record.size, record.gaps = record.options["params"], len(slots), []
+        self._seat(slots, record, 0)
+
+    def withdraw(self, slots: Ints) -> None:
+        """Take slots out of their groups' lists."""
+        for key, picked in split_by(self.columns.group[slots]):
+            record = self.groups.by_key[key]
+            record.withdraw(self.columns.place[slots[picked]].tolist())
+            self.columns.group[slots[picked]] = 0
+            if len(record.gaps) > 1024 + len(self) // 64:
+                members = np.flatnonzero(self.columns.group == key)
+                places = self.columns.place[members]
+                self.columns.place[members] = places - np.searchsorted(record.gaps, places)
+                record.gaps = []
+        self._roster = None
+
+    def evict(self, slots: Ints) -> None:
+        """Vacate slots that no list holds any more."""
+        vacated, tensors = slots.tolist(), self.tensors_at(slots)
+        self.names.forget(vacated, tensors)
+        for slot, tensor in zip(vacated, tensors, strict=True):
+            del self._slots[id(tensor)]
+            self.tensors[slot] = _VACANT
+        self.columns.give_back(slots)
+        self.membership_changed, self._roster = True, None
+        self._drop_unused_layouts()
+
+    def rebind(self, slot: int, tensor: Tensor) -> None:
+        """Put another tensor in a slot, under the same names. The caller edits the list."""
+        old, self.tensors[slot] = self.tensors[slot], tensor
+        self._slots[id(tensor)] = self._slots.pop(id(old))
+        if self.names.model is not None:
+            self.names.outsiders[id(old)] = old
+        self._roster = None
+
+    def note_layout(self, slot: int) -> None:
+        self.columns.layout[slot] = self.layouts.intern(Layout.of(self.tensors[slot]))
+        self._drop_unused_layouts()
+
+    def _seat(self, slots: Ints, record: GroupRecord, first: int) -> None:
+        self.columns.group[slots] = record.key
+        self.columns.place[slots] = np.arange(first, first + len(slots))
+        self._roster = None
+
+    def _drop_unused_layouts(self) -> None:
+        if len(self.layouts) > 2 * len(self) + 1024:
+            self.layouts.keep_only(self.columns.layout)

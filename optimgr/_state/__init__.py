@@ -1,0 +1,7 @@
+"""Optimizer state, which for each parameter is in one of two forms.
+
+*Loose* state is the ordinary dict of tensors that torch would keep. *Packed* state is a block in
+the arena and a step count in a column. Looking at packed state through `optimizer.state` makes it
+loose, with views of its block as tensors. It is packed again only when nothing outside can reach
+the dict or those tensors, so whatever users do with them works as it does on a stock optimizer.
+"""
