@@ -147,6 +147,14 @@ class Schedules:
         """For each group, the original one from which its functions and bounds descend."""
         return list(self._lineage)
 
+    def are_alike(self, ancestor: int, other: int) -> bool:
+        """Whether the descendants of two original groups follow the same per-group functions."""
+        return ancestor == other or all(
+            self._original(ancestor).entries[column] is self._original(other).entries[column]
+            for column in self._columns
+            if column.kind is Kind.FUNCTION
+        )
+
     def rebuild(self, lineage: list[int]) -> None:
         """Fit the lists to groups that were just loaded. `lineage` was saved with them.
 

@@ -1,0 +1,343 @@
+"""The public verbs: what each promises, and where it is carried out."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
+
+from optimgr import _torch_private
+from optimgr._operations import (
+    checkpoints,
+    freezing,
+    membership,
+    replacing,
+    reporting,
+    snapshots,
+    surgery,
+    syncing,
+    targets,
+    wrapping,
+)
+from optimgr._operations.checkpoints import LoadResult
+from optimgr._operations.core import Core
+from optimgr._operations.placement import GroupRef
+from optimgr._operations.reporting import CompactionResult, Stats
+from optimgr._operations.snapshots import Snapshot
+from optimgr._operations.stepping import gradients, step
+from optimgr._operations.syncing import SyncResult
+from optimgr._operations.targets import Target
+from optimgr._registry.groups import Group
+
+FrozenState = Literal["keep", "drop", "offload"]
+
+
+class OptimizerManager(Optimizer):
+    """An optimizer whose parameters may change while it trains.
+
+    It wraps any optimizer, fresh or mid-training, and is one itself. `param_groups`, `state` and
+    `defaults` are the wrapped optimizer's. Every element trains as if it had a stock optimizer of
+    its own that is stepped only when it is touched. A refused call raises an `OptimgrError` and
+    changes nothing.
+
+    A *target* is a tensor, a module, a `Group`, a string, or an iterable of these. A string is a
+    parameter's name, a module's path, a glob or `"group:NAME"`. `None` means all that is managed.
+
+    Args:
+        optimizer: The optimizer to wrap. It can have one manager at a time.
+        model: Gives parameters their names, and lets the manager find normalisation layers.
+        schedulers: Schedulers to keep aligned as groups come and go. See `attach`.
+        backend: `"auto"` uses tuned kernels where there are any, which agree with torch within
+            rounding. `"torch"` always uses the optimizer's own code, and agrees bit for bit.
+        track_grads: Learn from autograd hooks which tensors got a gradient, so that `step` and
+            `zero_grad` cost nothing for the rest. One assigned by hand then needs `only=`.
+        auto_compact: Close holes in packed state in small portions, as lifecycle calls leave them.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: nn.Module | None = None,
+        *,
+        schedulers: LRScheduler | Iterable[LRScheduler] = (),
+        backend: Literal["auto", "torch", "numba", "triton"] = "auto",
+        track_grads: bool = False,
+        auto_compact: bool = True,
+    ) -> None:
+        # Optimizer.__init__ is left out: it would make global step hooks fire twice.
+        vars(self).update(_torch_private.hook_tables())
+        self._core = wrapping.wrap(
+            optimizer,
+            model,
+            schedulers=list(schedulers) if isinstance(schedulers, Iterable) else [schedulers],
+            backend=backend,
+            track_grads=track_grads,
+            auto_compact=auto_compact,
+        )
+
+    @property
+    def _current(self) -> Core:
+        return surgery.catch_up(self._core)
+
+    # Membership
+
+    def add(self, target: Target, *, group: GroupRef | None = None, **options: Any) -> Group | None:
+        """Manage more parameters, with fresh state. Returns their group, or None for no parameters.
+
+        `group` names one to join or create. Without it they join the group that started with the
+        same options, else a new one. Options not given are the first group's starting ones. A new
+        group joins attached schedulers at their present position, with its `lr` as its base.
+
+        A mapping or `named_parameters()` also gives names. Values, gradients and `requires_grad`
+        stay. Adding a managed parameter does nothing, unless that would move it, which raises.
+        """
+        return membership.add(self._current, target, group, options)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a new group as torch does, but check its options and join it to the schedulers."""
+        membership.add_param_group(self._current, param_group)
+
+    def remove(self, target: Target) -> None:
+        """Forget parameters, with their state, gradients and hooks. Nothing keeps them alive.
+
+        Values and `requires_grad` stay: to stop training a layer that is still in use, freeze it.
+        The order of the rest is kept, and a group left empty stays until `remove_group`.
+        """
+        membership.remove(self._current, target)
+
+    def remove_group(self, group: GroupRef) -> None:
+        """Remove a group and its members, even the last. The others keep their schedules."""
+        membership.remove_group(self._current, group)
+
+    def replace(self, old: Target, new: Target, *, keep_state: bool = False) -> None:
+        """Give `new` the group, schedule and frozen status of `old`, which is forgotten.
+
+        Two modules are paired by relative name, anything else by position. Leftovers of `old` are
+        removed, and those of `new` join the group of `old`'s first parameter. State starts fresh
+        unless `keep_state`, which needs equal shapes. The model is never edited.
+        """
+        replacing.replace(self._current, old, new, keep_state)
+
+    def move(self, target: Target, *, group: GroupRef | None = None, **options: Any) -> None:
+        """Change the group or the options of the target alone. State and gradients stay.
+
+        Joining an existing group takes its options. Otherwise options not given stay as they
+        were, rate and schedule included, so a target that spans unlike groups gets a new group for
+        each: `NAME`, `NAME.1`, ...
+        """
+        membership.move(self._current, target, group, options)
+
+    def sync(self, *, keep_state: bool = False) -> SyncResult:
+        """Catch up after the model or `param_groups` was edited by hand, and say what changed.
+
+        Parameters are matched by identity first. A new one under a vanished one's name replaces
+        it, fresh unless `keep_state` and the shape is the same. A reshaped one starts fresh. Others
+        that are new to the model are added to the first group, and those that left it are removed.
+        """
+        return syncing.sync(surgery.catch_up(self._core, groups=False), keep_state)
+
+    # Freezing
+
+    def freeze(
+        self, target: Target, *, state: FrozenState = "keep", hold_stats: bool = True
+    ) -> None:
+        """Stop training the target: clear `requires_grad` and any gradient. Groups stay.
+
+        `state` says whether optimizer state is kept, dropped or moved to host memory. With
+        `hold_stats`, normalisation layers act as in eval mode until thawed or removed, even after
+        `model.train()`. That applies inside a module that the target names, or whose parameters it
+        all names by string.
+        """
+        freezing.freeze(self._current, target, state, hold_stats)
+
+    def freeze_except(
+        self,
+        target: Target,
+        *,
+        state: FrozenState = "keep",
+        hold_stats: bool = True,
+        group: GroupRef | None = None,
+        **options: Any,
+    ) -> None:
+        """`thaw` the target and `freeze` everything else, normalisation layers included."""
+        core = self._current
+        freezing.freeze_except(
+            core, freezing.thawable(core, target), state, hold_stats, group, options
+        )
+
+    def thaw(
+        self, target: "Target | None" = None, *, group: GroupRef | None = None, **options: Any
+    ) -> None:
+        """Set `requires_grad`, whoever cleared it, and go on from the state that was kept.
+
+        With a group or options it also does `move`. A parameter that is not managed is added.
+        """
+        core = self._current
+        freezing.thaw(core, freezing.thawable(core, target), group, options)
+
+    def reset_state(self, target: "Target | None" = None) -> None:
+        """Make state and step counts as newly built. Values, gradients and schedulers stay."""
+        freezing.reset_state(self._current, target)
+
+    # Snapshots
+
+    def snapshot(
+        self,
+        target: "Target | None" = None,
+        *,
+        include_state: bool = True,
+        device: torch.device | str | None = None,
+    ) -> Snapshot:
+        """Copy values, state and the buffers of covered modules, to `device` if one is given."""
+        return snapshots.take(self._current, target, include_state, device)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Write a snapshot back in place, frozen or not, as often as you like.
+
+        It clears the gradients of its parameters and, if it includes state, any state made since.
+        Those no longer managed are skipped. Groups, freezing and schedulers stay as they are now.
+        """
+        snapshots.restore(self._current, snapshot)
+
+    # Training
+
+    @_torch_private.never_compiled
+    def step(
+        self, closure: Callable[[], Any] | None = None, *, only: "Target | None" = None
+    ) -> Any:
+        """Update what has a gradient and is not frozen. With `only`, look at nothing else."""
+        return step.step(self._current, closure, only)
+
+    @_torch_private.never_compiled
+    def zero_grad(self, set_to_none: bool = True, *, only: "Target | None" = None) -> None:
+        """Clear gradients, as torch does. With `only`, look at nothing else."""
+        gradients.clear(self._current, set_to_none, only)
+
+    def attach(self, scheduler: LRScheduler) -> None:
+        """Keep one more scheduler aligned. It may be built on the manager or on the optimizer."""
+        core = self._current
+        core.schedules.attach(scheduler, owners=(core.optimizer, self))
+
+    def compact(self, *, max_bytes: int | None = None) -> CompactionResult:
+        """Close the holes in state on its own device, moving at most `max_bytes`. No value changes.
+
+        State that someone holds a view of stays where it is, with the rest of its chunk.
+        """
+        return reporting.compact(self._current, max_bytes)
+
+    # Looking
+
+    def group(self, name_or_position: GroupRef) -> Group:
+        """The group with that name or position."""
+        return self._current.registry.groups.find(name_or_position).handle
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        """All groups, in the order of `param_groups`."""
+        return tuple(record.handle for record in self._current.registry.groups.records)
+
+    def __contains__(self, tensor: object) -> bool:
+        """Whether this very tensor is managed. Equal values do not count."""
+        return bool(self._current.registry.slot_of(tensor))
+
+    def is_frozen(self, target: Target) -> bool:
+        """Whether `freeze` holds for the whole of a tensor, or of every managed one in a target."""
+        core = self._current
+        slots = targets.managed(core, targets.select(core, target))
+        return len(slots) > 0 and bool(np.all(core.registry.frozen_now(slots)))
+
+    def stats(self) -> Stats:
+        """Counts, state memory, and which backend steps how many tensors and why."""
+        return reporting.stats(self._current)
+
+    def summary(self) -> str:
+        """A table of groups and of the model's parts, which stays short however many there are."""
+        return reporting.summary(self._current)
+
+    def __repr__(self) -> str:
+        core = self._core
+        held = f"{len(core.registry):,} tensors in {len(self.param_groups):,} groups"
+        return f"<OptimizerManager of {type(core.optimizer).__name__}: {held}>"
+
+    # Checkpoints
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of state and groups as plain data, with names, shapes, freezing and clocks.
+
+        `torch.load(weights_only=True)` reads it, and a stock optimizer with these groups loads it.
+        """
+        return checkpoints.save(self._current, self)
+
+    def load_state_dict(  # type: ignore[override]
+        self, saved: dict[str, Any], *, strict: bool = True, by_position: bool = False
+    ) -> LoadResult:
+        """Rebuild membership, groups, freezing and state from a checkpoint, or from a stock one.
+
+        It matches by name, checks shapes, keeps dtypes and copies. Parameter values are not in it.
+        Load the schedulers' own state afterwards. With `strict=False` it loads what fits and
+        returns what did not. `by_position=True` vouches for the order where names are missing.
+        """
+        return checkpoints.load(self._current, self, saved, strict=strict, by_position=by_position)
+
+    def unwrap(self, *, force: bool = False) -> Optimizer:
+        """Give back the plain optimizer, with ordinary state and none of the manager's hooks.
+
+        Frozen parameters keep `requires_grad` off, but held normalisation layers are released and
+        schedulers are no longer aligned. The manager refuses all further calls.
+        """
+        return wrapping.unwrap(self._current, force)
+
+    # Being an Optimizer. Other attributes are not forwarded: GradScaler would take a fused
+    # optimizer's private flags for the manager's, and apply gradients that are still scaled.
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self._core.optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._core.optimizer.param_groups = groups
+
+    @property
+    def state(self) -> Any:
+        return self._core.optimizer.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._core.optimizer.state = state
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return self._core.optimizer.defaults
+
+    @defaults.setter
+    def defaults(self, defaults: dict[str, Any]) -> None:
+        self._core.optimizer.defaults = defaults
+
+    def register_step_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Run `hook(manager, args, kwargs)` before each step, of the manager or the optimizer."""
+        return self._hook(self._current.optimizer.register_step_pre_hook, hook)
+
+    def register_step_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Run `hook(manager, args, kwargs)` after each step, of the manager or the optimizer."""
+        return self._hook(self._current.optimizer.register_step_post_hook, hook)
+
+    def _hook(
+        self, register: Callable[..., RemovableHandle], hook: Callable[..., Any]
+    ) -> RemovableHandle:
+        handle = register(lambda _, args, kwargs: hook(self, args, kwargs))
+        self._core.handles.append(handle)
+        return handle
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Not vars(self): a scheduler leaves a `step` there that is bound to this very object.
+        return {"_core": self._core}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_torch_private.hook_tables(), _core=state["_core"])
+        if not self._core.unwrapped and not wrapping.is_managed(self._core.optimizer):
+            wrapping.connect(self._core)

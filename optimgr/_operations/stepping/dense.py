@@ -1,0 +1,110 @@
+"""Whole tensors through the kernels: one launch per device and dtype."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from optimgr._columns import Ints, Mask, split_by
+from optimgr._kernels.layout import PLAIN_TYPES
+from optimgr._kernels.tables import COUNT, FIELDS, GRAD, GROUP, PARAM, Backend, Lane, Options
+from optimgr._operations.core import Core
+from optimgr._operations.stepping import layouts
+from optimgr._operations.stepping.gradients import Found
+from optimgr._state.entries import relaid
+
+
+@attrs.frozen(eq=False)
+class Launch:
+    """`spans` still lacks its state. `found` keeps alive all that it points to."""
+
+    backend: Backend
+    lane: Lane
+    found: Found
+    spans: Ints
+    options: Options
+    needed: Ints  # The planes of each span.
+
+    def run(self) -> None:
+        self.backend.step(self.spans, self.options, self.lane, clocked=False)
+        torch.autograd.graph.increment_version(self.found.tensors)
+
+
+def obstacle(group: Mapping[str, Any]) -> str | None:
+    """Why no kernel can step a group, if none can."""
+    if group.get("capturable") or group.get("differentiable"):
+        return "capturable=True" if group.get("capturable") else "differentiable=True"
+    if isinstance(rate := group["lr"], Tensor) and not rate.is_cpu:
+        return "lr is a tensor on a device"
+    return None
+
+
+def read_options(core: Core, keys: Ints) -> tuple[Options, Ints]:
+    """By group key: the options that a kernel reads, and the planes it needs, or -1 if it can't."""
+    schema, present = core.schema, np.bincount(keys)
+    assert schema.read_options is not None
+    groups = {
+        key: core.registry.groups.by_key[key].options for key in present.nonzero()[0].tolist()
+    }
+    fit = [key for key, group in groups.items() if obstacle(group) is None]
+    options = np.zeros(len(present), schema.rule)
+    options[fit] = [schema.read_options(groups[key]) for key in fit]
+    planes = np.zeros(len(present), np.int16)
+    for bit, plane in enumerate(schema.planes):
+        planes |= 1 << bit if plane.when is None else (options[plane.when] != 0) << bit
+    needed = np.full(len(present), -1, np.int16)
+    needed[fit] = planes[fit]
+    return options, needed
+
+
+def plan(core: Core, found: Found, addresses: Ints, wanted: Mask) -> tuple[list[Launch], Mask]:
+    """Launches for what kernels cover among the `wanted`, and a mask of those they take."""
+    taken = np.zeros(len(found), np.bool_)
+    if not (core.backends.enabled and len(found)):
+        return [], taken
+    columns, table, launches = core.registry.columns, core.registry.layouts, []
+    kinds, keys = columns.layout[found.slots], columns.group[found.slots]
+    options, planes = read_options(core, keys)
+    needed, counts = planes[keys], table.count[kinds]
+    lanes = table.lane[kinds] * (wanted & (needed >= 0) & (addresses > 0))
+    for index, picked in split_by(lanes):
+        lane = table.lanes[index]
+        if lane is None or (backend := core.backends.get(lane)) is None:
+            continue
+        part = found if len(picked) == len(found) else found.at(picked)
+        spans = np.zeros((FIELDS, len(picked)), np.int64)
+        spans[PARAM], spans[COUNT], spans[GROUP] = addresses[picked], counts[picked], keys[picked]
+        spans[GRAD] = _gradient_addresses(core, part)
+        fit = (spans[GRAD] > 0) & ~_overlapping(spans[PARAM], spans[COUNT] * lane.dtype.itemsize)
+        if not fit.all():
+            part, picked, spans = part.where(fit), picked[fit], np.ascontiguousarray(spans[:, fit])
+        if len(picked):
+            launches.append(Launch(backend, lane, part, spans, options, needed[picked]))
+            taken[picked] = True
+    return launches, taken
+
+
+def _gradient_addresses(core: Core, found: Found) -> Ints:
+    """A dense gradient with other strides than its parameter is replaced, in `found`, by a copy."""
+    addresses = layouts.locate(core, found.slots, found.grads)
+    for i in np.flatnonzero(addresses <= 0).tolist():
+        grad, layout = found.grads[i], core.registry.layout_of(found.slots[i])
+        alike = (grad.shape, grad.dtype, grad.device) == (layout.shape, layout.dtype, layout.device)
+        if alike and type(grad) in PLAIN_TYPES and grad.layout is torch.strided:
+            found.grads[i] = relaid(grad, layout)
+            addresses[i] = found.grads[i].data_ptr()
+    return addresses
+
+
+def _overlapping(starts: Ints, sizes: Ints) -> Mask:
+    """Distinct parameters can share memory. Threads would race on those, and torch would not."""
+    ends, shared = starts + sizes, np.zeros(len(starts), np.bool_)
+    if (np.sort(starts)[1:] >= np.sort(ends)[:-1]).all():
+        return shared
+    order = np.argsort(starts)
+    reached = starts[order][1:] < np.maximum.accumulate(ends[order])[:-1]
+    shared[order[1:][reached]] = shared[order[:-1][reached]] = True
+    return shared

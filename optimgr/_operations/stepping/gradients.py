@@ -1,0 +1,83 @@
+"""Finding the gradients that a step would use, and clearing them."""
+
+from itertools import compress
+from typing import Any
+
+import attrs
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from optimgr._columns import Ints, Mask, identities
+from optimgr._operations import freezing, surgery, targets
+from optimgr._operations.core import Core
+from optimgr._operations.targets import Target
+
+
+@attrs.frozen(eq=False)
+class Found:
+    """Tensors that have a gradient. `whole` if no other tensor of the optimizer has one."""
+
+    slots: Ints
+    tensors: list[Tensor]
+    grads: list[Any]
+    whole: bool = False
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def where(self, keep: Mask) -> "Found":
+        if keep.all():
+            return self
+        if np.count_nonzero(keep) * 8 < len(keep):
+            return self.at(np.flatnonzero(keep))
+        flags = keep.tolist()
+        tensors, grads = list(compress(self.tensors, flags)), list(compress(self.grads, flags))
+        return Found(self.slots[keep], tensors, grads)
+
+    def at(self, positions: Ints) -> "Found":
+        picked = positions.tolist()
+        tensors, grads = [self.tensors[i] for i in picked], [self.grads[i] for i in picked]
+        return Found(self.slots[positions], tensors, grads)
+
+
+def find(core: Core, only: "Target | None") -> Found:
+    if only is not None:
+        slots = targets.managed(core, targets.select(core, only))
+        tensors = core.registry.tensors_at(slots)
+    elif core.tracker is not None:
+        tensors = list(core.tracker.pending)
+        slots = core.registry.slots_of(tensors)
+    else:
+        slots, tensors = surgery.roster(core)
+    grads = [tensor.grad for tensor in tensors]
+    keep = identities(grads) != id(None)
+    if only is None and core.tracker is not None and not keep.all():
+        core.tracker.pending.difference_update(compress(tensors, (~keep).tolist()))
+    for i in np.flatnonzero(keep & core.registry.columns.frozen[slots]).tolist():
+        if tensors[i].requires_grad:  # Switched on by hand, which acts as in torch.
+            freezing.thaw_slots(core, slots[i : i + 1])
+        else:
+            tensors[i].grad, keep[i] = None, False
+    found = Found(slots, tensors, grads).where(keep)
+    return attrs.evolve(found, whole=only is None and core.tracker is None)
+
+
+def clear(core: Core, set_to_none: bool, only: "Target | None") -> None:
+    if only is not None:
+        tensors = core.registry.tensors_at(targets.managed(core, targets.select(core, only)))
+    elif core.tracker is not None:
+        tensors = list(core.tracker.pending)
+        if set_to_none:
+            core.tracker.pending.clear()
+    elif set_to_none and type(core.optimizer).zero_grad is Optimizer.zero_grad:
+        records = core.registry.groups.records
+        tensors = [p for record in records for p in record.params if p.grad is not None]
+    else:
+        return core.optimizer.zero_grad() if set_to_none else core.optimizer.zero_grad(False)
+    for tensor in tensors:
+        if set_to_none:
+            tensor.grad = None
+        elif (grad := tensor.grad) is not None:
+            (grad.requires_grad_(False) if grad.grad_fn is None else grad.detach_()).zero_()
+    return None

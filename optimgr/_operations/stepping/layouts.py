@@ -1,0 +1,35 @@
+"""Users change a parameter's address, dtype, device or strides at any time. This notices."""
+
+import numpy as np
+from torch import Tensor
+
+from optimgr._columns import Ints
+from optimgr._errors import ConflictError
+from optimgr._operations.core import Core
+
+
+def check(core: Core, slots: Ints, tensors: list[Tensor]) -> Ints:
+    """Make state follow its tensors, and return their addresses: 0 for one without raw memory."""
+    registry = core.registry
+    addresses = locate(core, slots, tensors)
+    changed = np.flatnonzero(addresses < 0)
+    for i in changed.tolist():
+        if tensors[i].shape != (shape := registry.layout_of(slots[i]).shape):
+            raise ConflictError(
+                f"The shape of {registry.describe(tensors[i])} changed from {tuple(shape)} to "
+                f"{tuple(tensors[i].shape)}, so its state no longer fits. Call sync() to start it "
+                "fresh, or resize it with grow() and prune(), which keep state."
+            )
+    for i in changed.tolist():
+        core.store.follow(int(slots[i]))
+        if core.tracker is not None:
+            core.tracker.watch([tensors[i]])
+    if len(changed):
+        addresses[changed] = locate(core, slots[changed], [tensors[i] for i in changed.tolist()])
+    return addresses
+
+
+def locate(core: Core, slots: Ints, tensors: list[Tensor]) -> Ints:
+    """The address of each tensor that is laid out like its slot's parameter, else -1."""
+    expected = core.registry.columns.layout[slots]
+    return core.registry.layouts.locate(tensors, expected, core.backends.loaded.get("numba"))

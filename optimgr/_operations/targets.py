@@ -1,0 +1,216 @@
+"""From what a caller names to the tensors and modules that it means."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+from torch import Tensor, nn
+
+from optimgr._columns import Ints
+from optimgr._errors import InvalidTypeError, InvalidValueError, UnknownNameError, suggest
+from optimgr._operations import surgery
+from optimgr._operations.core import Core
+from optimgr._registry import model as tree
+from optimgr._registry.groups import Group
+from optimgr._torch_private import children, peel
+
+Target: TypeAlias = "Tensor | nn.Module | Group | str | Iterable[Target]"
+
+_MOST_NAMES_COMPARED = 20_000  # For a suggestion; each takes some microseconds.
+
+
+@attrs.define
+class Selection:
+    """Tensors are keyed by `id`, in the order in which they were named."""
+
+    found: dict[int, Tensor] = attrs.Factory(dict)
+    given: dict[int, str] = attrs.Factory(dict)  # Names that came with the tensors.
+    spelled: dict[int, str | None] = attrs.Factory(dict)  # Named by string; its path, if known.
+    modules: list[tuple[nn.Module, nn.Module | None]] = attrs.Factory(list)  # With their parents.
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(self.found.values())
+
+
+def select(core: Core, target: "Target | None", *, naming: bool = False) -> Selection:
+    """With `naming`, a lone `(name, tensor)` is a named tensor, and not two targets."""
+    selection = Selection()
+    if target is None:
+        for record in core.registry.groups.records:
+            _spell(selection, record.params)
+    elif isinstance(target, tuple) and not naming:
+        _collect(core, selection, list(target))
+    else:
+        _collect(core, selection, target)
+    return selection
+
+
+def slots_of(core: Core, tensors: list[Tensor]) -> Ints:
+    """Each tensor's slot or 0, after making sure that the groups' lists agree about them."""
+    slots = core.registry.slots_of(tensors)
+    if core.registry.are_in_place(slots[slots != 0]):
+        return slots
+    surgery.follow_groups(core)
+    return core.registry.slots_of(tensors)
+
+
+def managed(core: Core, selection: Selection) -> Ints:
+    """The slots of the managed tensors among those selected. Refuses if all are others."""
+    tensors = selection.tensors
+    slots = slots_of(core, tensors)
+    if tensors and not slots.any():
+        what = core.registry.describe(tensors[0])
+        what += f" and the {len(tensors) - 1} others named are" if len(tensors) > 1 else " is"
+        raise InvalidValueError(
+            f"{what[0].upper()}{what[1:]} not managed. Call add() first, or sync() if the model "
+            "or param_groups were edited by hand."
+        )
+    return slots[np.flatnonzero(slots)]
+
+
+def covered_modules(core: Core, selection: Selection) -> dict[nn.Module, nn.Module | None]:
+    """Each module, with its parent, inside one that is named or has all its parameters spelt."""
+    covered: dict[nn.Module, nn.Module | None] = {}
+    for root, parent in (*selection.modules, *_spelt_out(core, selection)):
+        covered.setdefault(root, parent)
+        covered.update(parents_within(root))
+    return covered
+
+
+def parents_within(root: nn.Module) -> dict[nn.Module, nn.Module]:
+    return {
+        peel(child): module
+        for _, module in tree.modules(root)
+        for child in children(module).values()
+        if child is not None
+    }
+
+
+def _spelt_out(core: Core, selection: Selection) -> Iterator[tuple[nn.Module, nn.Module | None]]:
+    if core.model is None or not selection.spelled:
+        return
+    paths = [path for path in selection.spelled.values() if path is not None]
+    if len(paths) < len(selection.spelled):
+        paths = [path for path, p in tree.parameters(core.model) if id(p) in selection.spelled]
+    ancestors = {path[: dot.start()] for path in paths for dot in re.finditer(r"^|\.", path)}
+    for path in sorted(ancestors):
+        module = _module_at(core.model, path)
+        if all(id(tensor) in selection.spelled for _, tensor in tree.parameters(module)):
+            yield module, _parent_of(core.model, path)
+
+
+def _module_at(model: nn.Module, path: str) -> nn.Module:
+    module = tree.look_up(model, path) if path else peel(model)
+    assert isinstance(module, nn.Module)
+    return module
+
+
+def _parent_of(model: nn.Module, path: str) -> nn.Module | None:
+    return _module_at(model, path.rpartition(".")[0]) if path else None
+
+
+def _collect(core: Core, selection: Selection, target: Any) -> None:
+    if isinstance(target, Tensor):
+        selection.found[id(target)] = target
+    elif isinstance(target, nn.Module):
+        root = None if core.model is None else peel(core.model)
+        _collect_module(selection, peel(target), None if root is peel(target) else root)
+    elif isinstance(target, Group):
+        selection.found.update({id(p): p for p in core.registry.groups.find(target).params})
+    elif isinstance(target, str):
+        _collect_string(core, selection, target)
+    elif isinstance(target, Mapping):
+        for name, item in target.items():
+            _collect_named(selection, name, item)
+    elif isinstance(target, tuple) and _is_pair(target):
+        _collect_named(selection, *target)
+    elif isinstance(target, Iterable) and not isinstance(target, bytes):
+        for item in target:
+            if isinstance(item, Tensor):
+                selection.found[id(item)] = item
+            else:
+                _collect(core, selection, item)
+    else:
+        raise InvalidTypeError(
+            "A target is a tensor, a module, a Group, a string or an iterable of these, "
+            f"not {type(target).__name__}."
+        )
+
+
+def _is_pair(item: tuple[Any, ...]) -> bool:
+    return len(item) == 2 and isinstance(item[0], str) and isinstance(item[1], Tensor)
+
+
+def _collect_module(selection: Selection, module: nn.Module, parent: nn.Module | None) -> None:
+    selection.modules.append((module, parent))
+    selection.found.update({id(tensor): tensor for _, tensor in tree.parameters(module)})
+
+
+def _collect_named(selection: Selection, name: Any, item: Any) -> None:
+    if not (isinstance(name, str) and isinstance(item, Tensor | nn.Module)):
+        raise InvalidTypeError(
+            "A mapping must go from names to tensors or modules, not from "
+            f"{type(name).__name__} to {type(item).__name__}. To add a group written as a dict, "
+            "call add_param_group()."
+        )
+    if isinstance(item, nn.Module):
+        selection.modules.append((peel(item), None))
+    for path, tensor in [(name, item)] if isinstance(item, Tensor) else tree.parameters(item, name):
+        selection.found[id(tensor)] = tensor
+        selection.given.setdefault(id(tensor), path)
+
+
+def _spell(selection: Selection, tensors: Iterable[Tensor], path: str | None = None) -> None:
+    for tensor in tensors:
+        selection.found[id(tensor)] = tensor
+        selection.spelled[id(tensor)] = path
+
+
+def _collect_string(core: Core, selection: Selection, text: str) -> None:
+    registry, model = core.registry, core.model
+    if text.startswith("group:"):
+        _spell(selection, registry.groups.find(text.removeprefix("group:")).params)
+    elif model is not None and (item := tree.look_up(model, text)) is not None:
+        if isinstance(item, Tensor):
+            _spell(selection, [item], text)
+        else:
+            _collect_module(selection, item, _parent_of(model, text))
+    elif slot := registry.names.bearers.get(text):
+        _spell(selection, [registry.tensors[slot]])
+    else:
+        _collect_pattern(core, selection, text)
+
+
+def _collect_pattern(core: Core, selection: Selection, pattern: str) -> None:
+    """Match whole names and the paths above them. `*` also crosses dots."""
+    registry, model = core.registry, core.model
+    matches = re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}").match
+    items: dict[str, Tensor | nn.Module] = {}
+    if model is not None:
+        items = {**dict(tree.modules(model)), **dict(tree.parameters(model))}
+        del items[""]
+    inside = set(map(id, items.values()))
+    outside = {
+        registry.fallback_name(slot): registry.tensors[slot]
+        for slot in registry.everything().tolist()
+        if id(registry.tensors[slot]) not in inside
+    }
+    paths, others = list(filter(matches, items)), list(filter(matches, outside))
+    if not paths and not others:
+        groups = [f"group:{record.name}" for record in registry.groups.records]
+        hint = suggest(pattern, [*groups, *items, *outside][:_MOST_NAMES_COMPARED])
+        if registry.groups.by_name(pattern):
+            hint = f" For the group of that name, write 'group:{pattern}'."
+        elif not hint and model is None:
+            hint = " To use a model's names, pass it to OptimizerManager."
+        raise UnknownNameError(f"{pattern!r} matches no parameter and no module.{hint}")
+    for path in paths:
+        if isinstance(item := items[path], Tensor):
+            _spell(selection, [item], path)
+        elif model is not None and not ("." in path and matches(path.rpartition(".")[0])):
+            _collect_module(selection, item, _parent_of(model, path))
+    _spell(selection, map(outside.__getitem__, others))
