@@ -12,7 +12,7 @@ from optimgr._errors import ConflictError, InvalidValueError
 from optimgr._operations import admission
 from optimgr._operations import options as opts
 from optimgr._operations.core import Core
-from optimgr._registry.groups import GroupRecord
+from optimgr._registry.groups import METADATA_KEY, GroupRecord
 
 
 def catch_up(core: Core, *, groups: bool = True) -> Core:
@@ -89,6 +89,7 @@ def _follow_records(core: Core) -> list[GroupRecord]:
         table.dismiss(record)
     before, records = [record.options for record in previous], []
     for group, kept in zip(groups, origins, strict=True):
+        group.pop(METADATA_KEY, None)
         if kept is None:
             for key, default in opts.own_options(core, core.optimizer.defaults).items():
                 group.setdefault(key, default)

@@ -65,7 +65,7 @@ def wrap(
     except BaseException:
         optimizer.state = state
         raise
-    registry.membership_changed = False
+    registry.founders, registry.membership_changed = len(registry), False
     if model is not None:
         registry.survey()
         outsiders = (p for _, p in tree.parameters(model) if not registry.slot_of(p))

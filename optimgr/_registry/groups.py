@@ -12,6 +12,7 @@ from torch import Tensor
 from optimgr._errors import InvalidTypeError, OutOfRangeError, UnknownNameError, suggest
 
 MEMBER_KEYS = ("params", "param_names")
+METADATA_KEY = "optimgr"  # In checkpoints only. In a live group it is left over from a stock load.
 _MOST_DELETIONS = 256  # Each shifts half the list; beyond this many, one pass over it is faster.
 
 

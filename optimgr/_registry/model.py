@@ -7,9 +7,20 @@ from torch import Tensor, nn
 
 from optimgr._torch_private import children, own_parameters, peel
 
+_WRAPPER_STEPS = ("_orig_mod", "_checkpoint_wrapped_module")
+
 
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def spellings(name: str) -> Iterator[str]:
+    """`name`, then what it may have been before wrappers added to it."""
+    yield name
+    name = ".".join(step for step in name.split(".") if step not in _WRAPPER_STEPS)
+    yield name
+    while name.startswith("module."):
+        yield (name := name.removeprefix("module."))
 
 
 def modules(root: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

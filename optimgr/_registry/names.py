@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from typing import Any
+from uuid import uuid4
 from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
@@ -23,6 +24,9 @@ class Names:
         self.last_seen: dict[int, str] = {}  # Where in the model each slot was last found.
         # Tensors left out on purpose, which `sync` must not take for new ones.
         self.outsiders: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        # Of tensors that were there at the start and are gone: a resumed run will have them again.
+        self.departed: set[str] = set()
+        self.issuer = uuid4().hex  # Tells the generated names of this manager from another's.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "outsiders": list(self.outsiders.values())}
@@ -46,6 +50,10 @@ class Names:
             for slot, tensor in zip(slots, tensors, strict=True):
                 self.last_seen.pop(slot, None)
                 self.outsiders[id(tensor)] = tensor
+
+    def note_departure(self, slots: list[int]) -> None:
+        for table in (self.given, self.last_seen):
+            self.departed.update(filter(None, map(table.get, slots)))
 
     def look_for(self, slots: Mapping[int, int]) -> None:
         """Note where in the model some new tensors are. `slots` is keyed by their ids."""

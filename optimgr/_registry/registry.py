@@ -42,6 +42,7 @@ class Registry:
         self.layouts = Layouts()
         self.names = Names(model)
         self.serials_issued = 0
+        self.founders = 0  # How many tensors there were at wrapping.
         self.membership_changed = False  # Since wrapping; generated names are then unreliable.
         self._slots: dict[int, int] = {}
         self._roster: tuple[Ints, Ints] | None = None
@@ -196,6 +197,7 @@ class Registry:
     def evict(self, slots: Ints) -> None:
         """Vacate slots that no list holds any more."""
         vacated, tensors = slots.tolist(), self.tensors_at(slots)
+        self.names.note_departure(slots[self.columns.serial[slots] < self.founders].tolist())
         self.names.forget(vacated, tensors)
         for slot, tensor in zip(vacated, tensors, strict=True):
             del self._slots[id(tensor)]

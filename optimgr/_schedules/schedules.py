@@ -155,8 +155,23 @@ class Schedules:
             if column.kind is Kind.FUNCTION
         )
 
-    def rebuild(self, lineage: list[int]) -> None:
-        """Fit the lists to groups that were just loaded. `lineage` was saved with them.
+    def last_removed(self) -> dict[str, Any] | None:
+        """As plain data, the seat that the next group takes after, if there is no group now."""
+        if self._groups or (seat := self._retired) is None:
+            return None
+        numbers = [
+            None if column.kind is Kind.FUNCTION else unshared(seat.entries[column])
+            for column in self._columns
+        ]
+        return {
+            "ancestor": seat.ancestor,
+            "options": options_of(seat.options),
+            "entries": numbers,
+            "position": self._retired_at and list(self._retired_at),
+        }
+
+    def rebuild(self, lineage: list[int], last_removed: Mapping[str, Any] | None = None) -> None:
+        """Fit the lists to groups that were just loaded. The arguments were saved with them.
 
         Numbers are only stand-ins until the schedulers' own state is loaded. A list of the right
         length is left alone, since that state may be in it already.
@@ -180,6 +195,14 @@ class Schedules:
                 )
         self._lineage = lineage
         self._retired_at = None
+        if last_removed is not None and len(last_removed["entries"]) == len(self._columns):
+            ancestor = last_removed["ancestor"]
+            seat_entries = {
+                column: self._original(ancestor).entries[column] if n is None else unshared(n)
+                for column, n in zip(self._columns, last_removed["entries"], strict=True)
+            }
+            self._retired = Seat(ancestor, options_of(last_removed["options"]), seat_entries)
+            self._retired_at = last_removed["position"]
 
     @property
     def _groups(self) -> list[Group]:

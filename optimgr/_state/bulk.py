@@ -1,0 +1,141 @@
+"""Copying the state of many parameters out of the store and into it, in a few transfers."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optimgr._arena import ledger
+from optimgr._columns import Ints, split_by
+from optimgr._kernels.backends import Backends
+from optimgr._kernels.layout import Layout
+from optimgr._registry.registry import Registry
+from optimgr._state.entries import cloned, relaid
+from optimgr._state.packing import HAS, HOW_MANY, RANK, Entry
+from optimgr._state.store import StateStore
+
+
+def copies_of(store: StateStore, registry: Registry, slots: Ints) -> list[Entry]:
+    """Each slot's state, copied, with the store left as it is.
+
+    Small tensors that are alike are views of one allocation, which a file holds as one record.
+    Where state can be packed, `step` is a Python number, whichever form it is in now.
+    """
+    columns, copies = registry.columns, list[Entry]({} for _ in range(len(slots)))
+    planes = columns.planes[slots].astype(np.int64)
+    packed, loose = np.flatnonzero(planes), np.flatnonzero(planes == 0)
+    kinds = columns.layout[slots[packed]].astype(np.int64) * len(HOW_MANY) + planes[packed]
+    for _, picked in split_by(kinds):
+        alike = packed[picked]
+        _read_packed(store, registry, slots[alike], [copies[i] for i in alike.tolist()])
+    originals = [store.peek(slot) for slot in slots[loose].tolist()]
+    for i, copy in zip(loose.tolist(), _copy_loose(store, originals), strict=True):
+        copies[i] = copy
+    return copies
+
+
+def _read_packed(store: StateStore, registry: Registry, slots: Ints, into: list[Entry]) -> None:
+    """For slots that have the same layout and planes."""
+    columns, layout = registry.columns, registry.layout_of(slots[0])
+    keys, size = store.packer.keys(int(columns.planes[slots[0]])), layout.shape.numel()
+    assert layout.strides is not None
+    flat = torch.empty(len(slots) * len(keys) * size, dtype=layout.dtype, device=layout.device)
+    sizes = np.full(len(slots), len(keys) * layout.nbytes, np.int64)
+    store.packer.arena.read(
+        columns.block[slots], sizes, flat.view(torch.uint8), np.cumsum(sizes) - sizes
+    )
+    views = flat.as_strided((len(slots) * len(keys), *layout.shape), (size, *layout.strides))
+    planes = iter(views.unbind())
+    counts_steps = store.schema.counts_steps
+    for entry, clock in zip(into, columns.clock[slots].tolist(), strict=True):
+        if counts_steps:
+            entry["step"] = clock
+        entry.update(zip(keys, planes, strict=False))
+
+
+def _copy_loose(store: StateStore, originals: list[Entry]) -> list[Entry]:
+    schema = store.schema
+    if not schema.stock:  # Another class may rely on each tensor having a storage to itself.
+        return [cloned(entry) for entry in originals]
+    copies, alike = [dict(entry) for entry in originals], defaultdict(list)
+    for entry in copies:
+        for key, value in entry.items():
+            if key == "step" and schema.rule is not None:
+                entry[key] = int(count) if (count := float(value)).is_integer() else count
+            elif _is_stackable(value):
+                alike[value.shape, value.dtype, value.device].append((entry, key))
+            else:
+                entry[key] = cloned(value)
+    for places in alike.values():
+        stacked = torch.stack([entry[key].detach() for entry, key in places])
+        for (entry, key), view in zip(places, stacked.unbind(), strict=True):
+            entry[key] = view
+    return copies
+
+
+def _is_stackable(value: Any) -> bool:
+    return (
+        type(value) is Tensor
+        and value.layout is torch.strided
+        and value.is_contiguous()
+        and value.nbytes <= ledger.LARGEST_BLOCK
+    )
+
+
+class Delivery:
+    """State that goes straight into new blocks of the arena, before it is any slot's."""
+
+    def __init__(self, store: StateStore, backends: Backends) -> None:
+        self._store, self._backends, self._schema = store, backends, store.schema
+        self._bits = {plane.key: 1 << bit for bit, plane in enumerate(self._schema.planes)}
+        self._accepted: dict[tuple[Layout, int], list[tuple[Tensor, Entry]]] = defaultdict(list)
+        self._written: list[tuple[Sequence[Tensor], Ints, int, Ints]] = []
+
+    def offer(self, tensor: Tensor, entry: Entry, group: Mapping[str, Any]) -> bool:
+        """Accept `entry` for `tensor` if packing it loses nothing. It is only ever read."""
+        if not self._backends.enabled or group.get("capturable") or group.get("differentiable"):
+            return False
+        layout, planes = Layout.of(tensor), 0
+        for key, value in entry.items():
+            if key in self._bits and type(value) is Tensor and value.dtype == layout.dtype:
+                planes |= self._bits[key]
+            elif not (key == "step" and self._schema.counts_steps and float(value).is_integer()):
+                return False
+        if (layout, planes) not in self._accepted and not self._has_place_for(layout, planes):
+            return False
+        self._accepted[layout, planes].append((tensor, entry))
+        return True
+
+    def write(self) -> None:
+        """Allocate and fill the blocks. After this, call `commit` or `cancel`."""
+        arena = self._store.packer.arena
+        for (layout, planes), accepted in self._accepted.items():
+            tensors, entries = zip(*accepted, strict=True)
+            clocks = np.array([int(entry.get("step", 1)) for entry in entries], np.int64)
+            sizes = np.full(len(entries), layout.nbytes * HOW_MANY[planes], np.int64)
+            blocks = arena.allocate(sizes, layout.device)
+            self._written.append((tensors, blocks, planes, clocks))
+            for bit, plane in enumerate(self._schema.planes):
+                if HAS[bit, planes]:
+                    values = (entry[plane.key] for entry in entries)
+                    sources = [v if layout.fits(v) else relaid(v, layout) for v in values]
+                    starts = np.full(len(blocks), RANK[bit, planes] * layout.nbytes, np.int64)
+                    arena.write(blocks, starts, sources)
+
+    def cancel(self) -> None:
+        for _, blocks, _, _ in self._written:
+            self._store.packer.arena.free(blocks)
+
+    def commit(self, registry: Registry) -> None:
+        """For when every accepted tensor has a slot, with its present layout and no state."""
+        for tensors, blocks, planes, clocks in self._written:
+            slots = registry.slots_of(tensors)
+            self._store.packer.commit(slots, blocks, np.full(len(slots), planes), clocks)
+
+    def _has_place_for(self, layout: Layout, planes: int) -> bool:
+        lane, size = layout.lane, layout.nbytes * HOW_MANY[planes]
+        small = 0 < size <= ledger.LARGEST_BLOCK
+        return bool(small and lane is not None and self._backends.get(lane))
