@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from optimgr._errors import ConflictError, InvalidTypeError
 from optimgr._kernels.backends import Backends
 from optimgr._operations import membership, surgery
+from optimgr._operations.checkpoints.hooks import before_own_load
 from optimgr._operations.core import Core
 from optimgr._operations.stepping import layouts, step
 from optimgr._registry import model as tree
@@ -92,6 +93,7 @@ def connect(core: Core) -> None:
     vars(optimizer)["add_param_group"] = wiring
     core.handles += [
         optimizer.register_step_pre_hook(wiring.before_step),
+        optimizer.register_load_state_dict_pre_hook(before_own_load),
         optimizer.register_load_state_dict_post_hook(wiring.after_load),
     ]
     if core.tracker is not None:

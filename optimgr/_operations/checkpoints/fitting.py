@@ -95,8 +95,12 @@ def _misfit(
             return _LOST
     if not (schema.stock or schema.elementwise) or schema.couples_tensors:
         return None
-    if schema.stock and schema.counts_steps and entry and not is_count(entry.get("step")):
-        return "its state has no step count"
+    if schema.stock and schema.counts_steps and entry:
+        if not is_count(entry.get("step")):
+            return "its state has no step count"
+        for plane in schema.planes:
+            if plane.when is None and plane.key not in entry:
+                return f"its state has no {plane.key!r}"
     for key, value in entry.items():
         if not isinstance(value, Tensor):
             if value is not None and any(key == plane.key for plane in schema.planes):
@@ -112,9 +116,8 @@ def _is_summary(schema: Schema, key: str, value: Tensor, tensor: Tensor) -> bool
         return value.numel() == 1
     if schema.elementwise or value.ndim != tensor.ndim:
         return False
-    return [
-        ours for ours, theirs in zip(value.shape, tensor.shape, strict=True) if ours != theirs
-    ] == [1]
+    sizes = zip(value.shape, tensor.shape, strict=True)
+    return [ours for ours, theirs in sizes if ours != theirs] == [1]
 
 
 def _check_history(core: Core, checkpoint: Checkpoint, tensors: list[Tensor]) -> None:

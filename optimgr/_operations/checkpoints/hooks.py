@@ -1,9 +1,12 @@
 """The `state_dict` and `load_state_dict` hooks of the manager and of the optimizer it wraps."""
 
+import warnings
 from typing import Any
 
 from torch.optim import Optimizer
 
+from optimgr._operations.checkpoints.metadata import Metadata
+from optimgr._registry.groups import METADATA_KEY
 from optimgr._torch_private import registered_hooks
 
 
@@ -26,6 +29,17 @@ def notify(owners: list[Optimizer], kind: str) -> None:
 def pass_through(owners: list[Optimizer], kind: str, saved: dict[str, Any]) -> dict[str, Any]:
     for owner in owners:
         for hook in registered_hooks(owner, kind):
-            if (result := hook(owner, saved)) is not None:
+            if hook is not before_own_load and (result := hook(owner, saved)) is not None:
                 saved = result
     return saved
+
+
+def before_own_load(_: Optimizer, saved: dict[str, Any]) -> None:
+    """The wrapped optimizer's own `load_state_dict` stays torch's. This says what that costs."""
+    if METADATA_KEY in saved and Metadata.decode(saved[METADATA_KEY]).clocks:
+        warnings.warn(
+            "This checkpoint has step counts by row or element, which the wrapped optimizer's "
+            "load_state_dict replaces with the largest. Call the manager's to keep them.",
+            UserWarning,
+            stacklevel=4,
+        )

@@ -1,4 +1,6 @@
-"""Names for held normalisation layers."""
+"""What a checkpoint says of layers: which are held, and where pruning left padding rows."""
+
+from collections.abc import Container, Iterator, Mapping
 
 from torch import nn
 
@@ -28,3 +30,20 @@ def find(core: Core, names: list[str]) -> dict[str, tuple[nn.Module, nn.Module |
     for path in modules.keys() & names:
         known[path] = modules[path], modules[path.rpartition(".")[0]] if path else None
     return {name: known[name] for name in names if name in known}
+
+
+def padding_rows(core: Core) -> dict[str, int | None]:
+    return {path: layer.padding_idx for path, layer in _embeddings(core)}
+
+
+def restore_padding(core: Core, rows: Mapping[str, int | None], loaded: Container[int]) -> None:
+    """For the embeddings whose weight has one of the ids in `loaded`."""
+    for path, layer in _embeddings(core) if rows else ():
+        if path in rows and any(id(tensor) in loaded for tensor in tree.direct_parameters(layer)):
+            layer.padding_idx = rows[path]
+
+
+def _embeddings(core: Core) -> Iterator[tuple[str, nn.Embedding | nn.EmbeddingBag]]:
+    for path, layer in () if core.model is None else tree.modules(core.model):
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            yield path, layer

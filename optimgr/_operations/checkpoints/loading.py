@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from optimgr._errors import InvalidTypeError, InvalidValueError
 from optimgr._operations import admission, surgery
-from optimgr._operations.checkpoints import fitting, hooks, reading, regrouping, staging
+from optimgr._operations.checkpoints import fitting, hooks, layers, reading, regrouping, staging
 from optimgr._operations.checkpoints.fitting import Fit, LoadResult
 from optimgr._operations.checkpoints.metadata import Metadata
 from optimgr._operations.checkpoints.reading import Checkpoint
@@ -49,6 +49,7 @@ def load(
             _inform_optimizer(core, checkpoint, fit, staged)
         if metadata is not None:
             _restore_freezing(core, metadata, fit, staged)
+            layers.restore_padding(core, metadata.padding_rows, set(map(id, fit.loaded.values())))
         everything = core.registry.everything()
         core.store.begin(everything[~core.registry.frozen_now(everything)])
     core.tidy()

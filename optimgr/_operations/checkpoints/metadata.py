@@ -7,96 +7,83 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import attrs
-from attrs.validators import deep_iterable, deep_mapping, instance_of, optional
 from torch import Tensor
 
 from optimgr._errors import InvalidValueError
+from optimgr._operations.checkpoints import records
 
 VERSION = 1
-
-
-def _a(kind: Any) -> Any:
-    return attrs.field(validator=instance_of(kind))
-
-
-def _list_of(kind: type) -> Any:
-    return attrs.field(validator=deep_iterable(instance_of(kind), instance_of(list)))
-
-
-def _dict_of(key: type, value: type) -> Any:
-    return attrs.field(
-        validator=deep_mapping(instance_of(key), instance_of(value), instance_of(dict))
-    )
 
 
 @attrs.frozen(kw_only=True)
 class Kind:
     """What many parameters have in common."""
 
-    shape: list[int] = _list_of(int)
-    dtype: str = _a(str)
-    state: str = _a(str)  # An outline.
+    shape: list[int]
+    dtype: str
+    state: str  # An outline.
 
 
 @attrs.frozen(kw_only=True)
 class GroupFacts:
-    size: int = _a(int)
-    keys: list[Any] = _a(list)
-    label: str = _a(str)
-    start: dict[str, Any] = _a(dict)
-    ancestor: int = _a(int)
+    size: int
+    keys: list[Any]
+    label: str
+    start: dict[str, Any]
+    ancestor: int
 
 
 @attrs.frozen(kw_only=True)
 class Grids:
     """A parameter's clocks by cell."""
 
-    ticks: Tensor = _a(Tensor)
-    scalars: dict[str, Tensor] = _dict_of(str, Tensor)
+    ticks: Tensor
+    scalars: dict[str, Tensor]
 
 
 @attrs.frozen(kw_only=True)
 class Template:
     """The schedulers' share of the last group that was removed."""
 
-    ancestor: int = _a(int)
-    options: dict[str, Any] = _a(dict)
-    entries: list[Any] = _a(list)
-    position: list[int] | None = _a(list | None)
+    ancestor: int
+    options: dict[str, Any]
+    entries: list[Any]
+    position: list[int] | None
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class Metadata:
     """Each field is described in docs/checkpoints.md. Changing one takes a new `VERSION`."""
 
-    optimizer: str = _a(str)
-    names: list[str] = _list_of(str)
-    given: list[int] = _list_of(int)
-    generated: list[int] = _list_of(int)
-    membership_changed: bool = _a(bool)
-    issuer: str = _a(str)
-    unmanaged: dict[str, bool] = _dict_of(str, bool)
-    departed: list[str] = _list_of(str)
+    optimizer: str
+    names: list[str]
+    given: list[int]
+    generated: list[int]
+    membership_changed: bool
+    issuer: str
+    unmanaged: dict[str, bool]
+    departed: list[str]
 
-    kinds: list[Kind] = _list_of(Kind)
-    kind_of: list[int] = _list_of(int)
-    other_state: dict[str, str] = _dict_of(str, str)
-    other_keys: dict[str, str] = _dict_of(str, str)
-    steps: float = _a(float)
+    kinds: list[Kind]
+    kind_of: list[int]
+    other_state: dict[str, str]
+    other_keys: dict[str, str]
+    steps: float
 
-    groups: list[GroupFacts] = _list_of(GroupFacts)
-    labels_issued: int = _a(int)
-    last_start: dict[str, Any] = _a(dict)
-    last_removed: Template | None = attrs.field(validator=optional(instance_of(Template)))
+    groups: list[GroupFacts]
+    labels_issued: int
+    last_start: dict[str, Any]
+    last_removed: Template | None
 
-    frozen: list[int] = _list_of(int)
-    no_grad: list[int] = _list_of(int)
-    offloaded: list[int] = _list_of(int)
-    held: list[str] = _list_of(str)
+    frozen: list[int]
+    no_grad: list[int]
+    offloaded: list[int]
+    held: list[str]
+    padding_rows: dict[str, int | None]
 
-    regional: list[int] = _list_of(int)
-    clocks: dict[int, Grids] = _dict_of(int, Grids)
-    frozen_cells: dict[int, Tensor] = _dict_of(int, Tensor)
+    regional: list[int]
+    clocks: dict[int, Grids]
+    frozen_cells: dict[int, Tensor]
 
     def __attrs_post_init__(self) -> None:
         count = len(self.names)
@@ -113,12 +100,7 @@ class Metadata:
 
     def encode(self) -> tuple[int, dict[str, Any]]:
         """A tuple, because torch.distributed.checkpoint stores and loads one of those whole."""
-        return VERSION, _fields(self) | {
-            "kinds": list(map(_fields, self.kinds)),
-            "groups": list(map(_fields, self.groups)),
-            "last_removed": self.last_removed and _fields(self.last_removed),
-            "clocks": {position: _fields(grids) for position, grids in self.clocks.items()},
-        }
+        return VERSION, records.to_plain(self)
 
     @classmethod
     def decode(cls, encoded: Any) -> "Metadata":
@@ -133,15 +115,10 @@ class Metadata:
             damaged(f"there is no format version {encoded[0]}")
         try:
             _, fields = encoded
-            records = {
-                "kinds": [Kind(**kind) for kind in fields["kinds"]],
-                "groups": [GroupFacts(**group) for group in fields["groups"]],
-                "last_removed": fields["last_removed"] and Template(**fields["last_removed"]),
-                "clocks": {i: Grids(**grids) for i, grids in fields["clocks"].items()},
-            }
-            return cls(**fields | records)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            damaged(f"its metadata is invalid ({type(error).__name__}: {error.args[0]!s:.200})")
+            metadata: Metadata = records.from_plain(cls, fields)
+        except ValueError as error:
+            damaged(f"its metadata is invalid ({error})")
+        return metadata
 
 
 def damaged(cause: str) -> NoReturn:
@@ -175,10 +152,6 @@ def total_steps(entries: Iterable[Any]) -> float:
 
 def is_count(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    return attrs.asdict(record, recurse=False)
 
 
 def _check_range(indices: list[int], count: int) -> None:

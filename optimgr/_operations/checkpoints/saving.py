@@ -77,6 +77,7 @@ def _describe(core: Core, slots: Ints, tensors: list[Tensor], saved: dict[str, A
         steps=total_steps(entries),
         **_groups(core, saved["param_groups"]),
         **_freezing(core, slots, tensors),
+        padding_rows=layers.padding_rows(core),
         **_regions(core, slots),
     )
 
