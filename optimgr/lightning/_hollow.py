@@ -1,0 +1,80 @@
+"""Copies of managers with the same names, shapes, groups and options, but no values or state.
+
+They share nothing that a verb writes to, and run none of the user's code: a model or an optimizer
+of the user's own may be too large to copy, or reach back to the original.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from optimgr._manager import OptimizerManager
+from optimgr._operations import options as opts
+from optimgr._operations.core import Core
+from optimgr._schemas import register_optimizer
+from optimgr._torch_private import children, own_parameters, peel
+
+
+def hollow_copies(managers: Sequence[OptimizerManager]) -> list[OptimizerManager]:
+    copier = _Copier()
+    return [copier.manager(manager._current) for manager in managers]
+
+
+class _Copier:
+    """Copies each tensor and module once, so that what is shared stays shared."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[Tensor, nn.Parameter] = {}
+        self._modules: dict[nn.Module, nn.Module] = {}
+
+    def manager(self, core: Core) -> OptimizerManager:
+        model = None if core.model is None else self._module(core.model)
+        manager = OptimizerManager(self._optimizer(core), model, backend="torch")
+        original, copy = core.registry, manager._core.registry
+        copy.groups.labels_issued = original.groups.labels_issued
+        for record, twin in zip(original.groups.records, copy.groups.records, strict=True):
+            twin.label, twin.start = record.name, dict(opts.starting_options(core, record))
+        for slot, name in original.names.given.items():
+            copy.rename(copy.slot_of(self._tensors[original.tensors[slot]]), name)
+        return manager
+
+    def _optimizer(self, core: Core) -> Optimizer:
+        cls, schema = type(core.optimizer), core.schema
+        if not schema.stock:
+            cls = _namesake(cls.__name__, schema.elementwise, schema.couples_tensors)
+        optimizer = cls.__new__(cls)
+        Optimizer.__init__(optimizer, [{"params": []}], dict(core.optimizer.defaults))
+        optimizer.param_groups = [
+            {**opts.own_options(core, group), "params": list(map(self._tensor, group["params"]))}
+            for group in core.optimizer.param_groups
+        ]
+        return optimizer
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        module = peel(module)
+        if module not in self._modules:
+            copy = self._modules[module] = nn.Module()
+            for name, tensor in own_parameters(module).items():
+                own_parameters(copy)[name] = None if tensor is None else self._tensor(tensor)
+            for name, child in children(module).items():
+                children(copy)[name] = None if child is None else self._module(child)
+        return self._modules[module]
+
+    def _tensor(self, tensor: Tensor) -> nn.Parameter:
+        if tensor not in self._tensors:
+            shape = () if nn.parameter.is_lazy(tensor) else tensor.shape
+            one_value = torch.empty((), dtype=tensor.dtype, device="cpu")
+            self._tensors[tensor] = nn.Parameter(one_value.expand(shape), tensor.requires_grad)
+        return self._tensors[tensor]
+
+
+@cache
+def _namesake(name: str, elementwise: bool, couples_tensors: bool) -> type[Optimizer]:
+    """A class with the name and the restrictions of a third party's, and none of its code."""
+    namesake = type(name, (LBFGS if couples_tensors else Optimizer,), {})
+    if elementwise:
+        register_optimizer(namesake, elementwise=True)
+    return namesake

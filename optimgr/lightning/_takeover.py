@@ -1,0 +1,82 @@
+"""Putting managers in the place of a trainer's optimizers, and clearing up for the next fit."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core.optimizer import _MockOptimizer
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from optimgr._errors import ConflictError
+from optimgr._manager import OptimizerManager
+
+
+class _StandIn(OptimizerManager):
+    """A manager for code that was written for the optimizer inside it."""
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """Where `LearningRateMonitor` looks, to name the rates and to see each optimizer once."""
+        return self._core.optimizer
+
+    def __getattr__(self, name: str) -> Any:
+        """Methods of the optimizer's own, such as `eval()` of a schedule-free one."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._core.optimizer, name)
+
+
+@attrs.define(eq=False)
+class Takeover:
+    """The managers of one fit, and what they did to the module."""
+
+    module: LightningModule
+    managers: tuple[OptimizerManager, ...]
+    _flags: dict[Tensor, bool]  # The first `requires_grad`; after `finish`, only where it changed.
+
+    @classmethod
+    def begin(
+        cls, trainer: Trainer, module: LightningModule, options: Mapping[str, Any]
+    ) -> "Takeover":
+        managers = tuple(
+            _manage(optimizer, trainer, module, options)
+            for optimizer in trainer.optimizers
+            if not isinstance(optimizer, _MockOptimizer)
+        )
+        if managers:
+            # Only assigning the whole list renews the proxies that Lightning steps.
+            trainer.strategy.optimizers = list(managers)
+        return cls(module, managers, {p: p.requires_grad for p in module.parameters()})
+
+    def finish(self) -> None:
+        """Tell the fit's changes from those that the user makes afterwards."""
+        self._flags = {p: flag for p, flag in self._flags.items() if p.requires_grad != flag}
+
+    def undo(self) -> None:
+        """Give the module back frozen as it came, for `configure_optimizers` to see again."""
+        for manager in self.managers:
+            if isinstance(manager, _StandIn) and not manager._core.unwrapped:
+                manager.unwrap(force=True)
+        for tensor, flag in self._flags.items():
+            tensor.requires_grad_(flag)
+
+
+def _manage(
+    optimizer: Optimizer, trainer: Trainer, module: LightningModule, options: Mapping[str, Any]
+) -> OptimizerManager:
+    if not isinstance(optimizer, OptimizerManager):
+        manager: OptimizerManager = _StandIn(optimizer, module, **options)
+    elif options:
+        raise ConflictError(
+            f"configure_optimizers returned a manager, so the callback cannot set {dict(options)}. "
+            "Pass the options to that manager, or return the plain optimizer."
+        )
+    else:
+        manager = optimizer
+    for config in trainer.lr_scheduler_configs:
+        if isinstance(config.scheduler, LRScheduler) and config.scheduler.optimizer is optimizer:
+            manager.attach(config.scheduler)
+    return manager
