@@ -1,6 +1,7 @@
 """The memory behind the ledger."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -10,6 +11,10 @@ from optimgr._arena import compaction
 from optimgr._arena.ledger import Ledger
 from optimgr._columns import Ints, split_by
 from optimgr._kernels.tables import Transfer
+
+# torch's CUDA allocator cuts requests below 10 MiB from segments that other tensors share, and
+# such a segment cannot go back to the driver. Larger chunks also take fewer launches to fill.
+_CUDA_SCALE = 8
 
 
 def new_chunk(capacity: int, device: torch.device) -> Tensor:
@@ -36,6 +41,7 @@ class Arena:
         """Uninitialised blocks of at most `LARGEST_BLOCK` bytes each: all of them, or none."""
         if device not in self._devices:
             self._devices.append(device)
+            self._ledger.scales[len(self._devices)] = _CUDA_SCALE if device.type == "cuda" else 1
         pool = self._devices.index(device) + 1
         return self._ledger.place(sizes, pool, lambda capacity: self._open(pool, capacity))
 
@@ -85,11 +91,12 @@ class Arena:
         return self._evacuate(compaction.all_with_holes(self._ledger), max_bytes)
 
     def tidy(self) -> None:
-        """Compact a portion, if holes have piled up."""
+        """Compact a portion, if holes have piled up and there is memory to do it in."""
         freed, self._freed = self._freed, 0
         if freed:
             self._release_empty()
-            self._evacuate(compaction.overdue(self._ledger, freed), None)
+            with suppress(torch.OutOfMemoryError, MemoryError):
+                self._evacuate(compaction.overdue(self._ledger, freed), None)
 
     def _evacuate(self, chunks: Ints, max_bytes: int | None) -> int:
         moved = 0
@@ -97,10 +104,12 @@ class Arena:
             sizes = self._ledger.blocks.size[blocks].astype(np.int64)
             total, offsets = int(sizes.sum()), np.cumsum(sizes) - sizes
             chunk = self._open(pool, total)
-            self.read(blocks, sizes, self._memory[chunk], offsets)
-            self._ledger.vacate(blocks)
-            self._ledger.record(blocks, chunk, offsets, sizes)
-            self._release_empty()
+            try:
+                self.read(blocks, sizes, self._memory[chunk], offsets)
+                self._ledger.vacate(blocks)
+                self._ledger.record(blocks, chunk, offsets, sizes)
+            finally:
+                self._release_empty()
             moved += total
         return moved
 
@@ -112,4 +121,6 @@ class Arena:
 
     def _release_empty(self) -> None:
         for chunk in self._ledger.retire_empty():
-            del self._memory[chunk]
+            memory = self._memory.pop(chunk)
+            if memory.is_cuda:  # It may have been made on another stream than still reads it.
+                memory.record_stream(torch.cuda.current_stream(memory.device))

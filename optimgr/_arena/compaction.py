@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optimgr._arena import ledger as limits
 from optimgr._arena.ledger import Ledger
 from optimgr._columns import Ints, split_by
 
@@ -31,7 +30,8 @@ def overdue(ledger: Ledger, freed: int) -> Ints:
         return np.zeros(0, np.int64)
     found = all_with_holes(ledger)
     found = found[holes[found] > _TOLERATED_SHARE * chunks.used[found]]
-    return found[np.cumsum(chunks.used[found]) <= limits.CHUNK_BYTES + freed / _TOLERATED_SHARE]
+    one_chunk = max(map(ledger.largest_chunk, set(chunks.pool[found].tolist())), default=0)
+    return found[np.cumsum(chunks.used[found]) <= one_chunk + freed / _TOLERATED_SHARE]
 
 
 def batches(ledger: Ledger, chunks: Ints, max_bytes: int | None) -> Iterator[tuple[int, Ints]]:
@@ -49,6 +49,6 @@ def batches(ledger: Ledger, chunks: Ints, max_bytes: int | None) -> Iterator[tup
         start = 0
         while start < len(ends):
             moved = ends[start - 1] if start else 0
-            stop = int(np.searchsorted(ends, moved + limits.CHUNK_BYTES, side="right"))
+            stop = int(np.searchsorted(ends, moved + ledger.largest_chunk(pool), side="right"))
             yield pool, ids[start:stop]
             start = stop

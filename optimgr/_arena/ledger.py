@@ -46,7 +46,11 @@ class Ledger:
     def __init__(self) -> None:
         self.blocks = Blocks()
         self.chunks = Chunks()
+        self.scales: dict[int, int] = {}  # For pools whose chunks are a multiple of the usual.
         self._holes: dict[int, tuple[int, list[list[int]]]] = {}  # Pool: chunk, [start, stop]s.
+
+    def largest_chunk(self, pool: int) -> int:
+        return CHUNK_BYTES * self.scales.get(pool, 1)
 
     def place(self, sizes: Ints, pool: int, open_chunk: Callable[[int], int]) -> Ints:
         """New blocks. `open_chunk(capacity)` is asked for more room; if it raises, none is made."""
@@ -130,7 +134,7 @@ class Ledger:
     ) -> tuple[int, list[list[int]]]:
         # Chunks grow with the pool, so that a small model reserves little.
         eighth = aligned(self.chunks.capacity[self.chunks.pool == pool].sum(keepdims=True) // 8)
-        capacity = min(max(wanted, int(eighth[0]), _SMALLEST_CHUNK), CHUNK_BYTES)
+        capacity = min(max(wanted, int(eighth[0]), _SMALLEST_CHUNK), self.largest_chunk(pool))
         return open_chunk(capacity), [[0, capacity]]
 
 

@@ -1,6 +1,8 @@
 """Which backend serves which lane, loaded on first use and given up on when it fails."""
 
+import functools
 import importlib
+import importlib.util
 import os
 import warnings
 from typing import Any
@@ -8,12 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from optimgr._errors import InvalidValueError, suggest
-from optimgr._kernels import reference
+from optimgr._errors import ConflictError, InvalidValueError, suggest
+from optimgr._kernels import reference, signatures
 from optimgr._kernels.tables import Backend, Lane, Transfer
 
-CHOICES = ("auto", "torch", "numba")
-_MODULES = {"numba": "optimgr._kernels.cpu.backend"}
+CHOICES = ("auto", "torch", "numba", "triton")
+_MODULES = {"numba": "optimgr._kernels.cpu.backend", "triton": "optimgr._kernels.gpu.backend"}
+_DTYPES = {
+    "numba": (torch.float32, torch.float64),
+    "triton": (torch.float32, torch.float16, torch.bfloat16),
+}
 _IMPORTED_IN = os.getpid()
 
 
@@ -29,10 +35,13 @@ class Backends:
         if choice not in CHOICES:
             hint = suggest(str(choice), CHOICES)
             raise InvalidValueError(f"backend must be one of {CHOICES}, not {choice!r}.{hint}")
+        if choice == "triton":
+            _require_triton()
         self.choice = choice
         self.rule = rule
         self.failures: dict[str, str] = {}
         self.loaded: dict[str, Any] = {}
+        self.captured = False  # Whether a CUDA graph has the addresses of the state built in.
         self._ready: dict[tuple[Lane, bool], Backend | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -42,14 +51,39 @@ class Backends:
     def enabled(self) -> bool:
         return self.rule is not None and self.choice != "torch"
 
-    def name_for(self, lane: Lane) -> str | None:
-        """The backend that is meant for `lane`, without loading it."""
-        if self.enabled and lane.device.type == "cpu":
-            return "numba" if lane.dtype in (torch.float32, torch.float64) else None
-        return None
+    @property
+    def probe(self) -> Any | None:
+        """What can `locate` tensors faster than Python. It reads no values, so any device does."""
+        return _numba_probe() if "triton" in self.loaded else self.loaded.get("numba")
+
+    def route(self, lane: Lane) -> tuple[str | None, str]:
+        """The backend that is meant for `lane`, without loading it, and why."""
+        kind, what = lane.device.type, f"{lane.dtype} on {lane.device.type}"
+        name = {"cpu": "numba", "cuda": "triton"}.get(kind)
+        if kind == "cpu" and self.choice == "triton":
+            if not _interprets():
+                return None, "Triton takes CPU tensors only with TRITON_INTERPRET=1"
+            name = "triton"
+        if not self.enabled or name is None or lane.dtype not in _DTYPES[name]:
+            return None, f"no kernel for {what}"
+        if self.choice not in ("auto", name):
+            return None, f"{self.choice} has no kernel for {what}"
+        if name == "triton" and not _has_triton():
+            return None, "Triton is not installed"
+        if name in self.failures:
+            return None, f"{name} failed: {self.failures[name]}"
+        if kind == "cuda" and self.captured:
+            return None, "a step was captured in a CUDA graph"
+        return name, what
 
     def get(self, lane: Lane, *, clocked: bool = False) -> Backend | None:
         """A backend that is ready to step `lane`, or None to use the optimizer's own code."""
+        if lane.device.type == "cuda":
+            # A replay would repeat one table's step counts. From then on nothing is packed either,
+            # so the state that the graph uses stays where it is.
+            self.captured = self.captured or torch.cuda.is_current_stream_capturing()
+            if self.captured:
+                return None
         if (lane, clocked) not in self._ready:
             self._ready[lane, clocked] = self._prepare(lane, clocked)
         return self._ready[lane, clocked]
@@ -62,12 +96,12 @@ class Backends:
         return reference.copy(transfer)
 
     def _prepare(self, lane: Lane, clocked: bool) -> Backend | None:
-        name = self.name_for(lane)
-        if name is None or name in self.failures:
+        name, _ = self.route(lane)
+        if name is None or self.rule is None:
             return None
         try:
-            module: Any = importlib.import_module(_MODULES[name])
-            module.prepare(self.rule, lane, clocked=clocked)
+            backend: Backend = self.loaded.get(name) or _load(name)
+            backend.prepare(self.rule, lane, clocked=clocked)
         except Exception as error:  # A compiler can fail in any way, and training must go on.
             self.failures[name] = f"{type(error).__name__}: {str(error).strip()[:200]}"
             self.loaded.pop(name, None)
@@ -79,6 +113,42 @@ class Backends:
                 stacklevel=2,
             )
             return None
-        backend: Backend = module
         self.loaded[name] = backend
         return backend
+
+
+def _load(name: str) -> Any:
+    module = importlib.import_module(_MODULES[name])
+    return module.TritonBackend() if name == "triton" else module
+
+
+@functools.cache
+def _numba_probe() -> Any | None:
+    try:
+        probe = _load("numba")
+        nothing = np.frombuffer(b"", np.intp)
+        probe.locate(nothing, nothing, np.zeros((1, signatures.WIDTH), np.int64))
+    except Exception:  # Python makes the same checks, so there is nothing to warn of.
+        return None
+    return probe
+
+
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def _interprets() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _require_triton() -> None:
+    if not _has_triton():
+        raise ConflictError(
+            "backend='triton' needs Triton, which is not installed. Install it, or use "
+            "backend='auto'."
+        )
+    if not (_interprets() or torch.cuda.is_available()):
+        raise ConflictError(
+            "backend='triton' needs a CUDA device, and torch finds none. Use backend='auto', or "
+            "set TRITON_INTERPRET=1 to run the kernels on CPU tensors, slowly."
+        )

@@ -84,11 +84,8 @@ def _route(core: Core, record: GroupRecord, layout: Layout) -> tuple[str, str]:
         return "torch", why
     if lane is None:
         return "torch", "not a plain, dense, non-empty floating-point tensor"
-    if (name := backends.name_for(lane)) is None:
-        return "torch", f"no kernel for {layout.dtype} on {layout.device.type}"
-    if name in backends.failures:
-        return "torch", f"{name} failed: {backends.failures[name]}"
-    return name, f"{layout.dtype} on {layout.device.type}"
+    name, why = backends.route(lane)
+    return name or "torch", why
 
 
 def summary(core: Core) -> str:

@@ -1,0 +1,1 @@
+"""Triton kernels. Importing any module here imports Triton."""

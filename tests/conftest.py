@@ -1,0 +1,14 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported, so it has to be set before any test module is.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("cuda"):
+        if torch.cuda.device_count() < (needed := marker.kwargs.get("devices", 1)):
+            pytest.skip("needs a CUDA device" if needed == 1 else f"needs {needed} CUDA devices")
