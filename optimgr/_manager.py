@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
@@ -15,6 +15,7 @@ from optimgr._operations import (
     checkpoints,
     freezing,
     membership,
+    regions,
     replacing,
     reporting,
     snapshots,
@@ -27,10 +28,12 @@ from optimgr._operations.checkpoints import LoadResult
 from optimgr._operations.core import Core
 from optimgr._operations.placement import GroupRef
 from optimgr._operations.reporting import CompactionResult, Stats
+from optimgr._operations.resizing import verbs as resizing
 from optimgr._operations.snapshots import Snapshot
-from optimgr._operations.stepping import gradients, step
+from optimgr._operations.stepping import clipping, gradients, scaling, step
 from optimgr._operations.syncing import SyncResult
 from optimgr._operations.targets import Target
+from optimgr._regions.indexing import Index
 from optimgr._registry.groups import Group
 
 FrozenState = Literal["keep", "drop", "offload"]
@@ -113,14 +116,25 @@ class OptimizerManager(Optimizer):
         """Remove a group and its members, even the last. The others keep their schedules."""
         membership.remove_group(self._current, group)
 
-    def replace(self, old: Target, new: Target, *, keep_state: bool = False) -> None:
+    def replace(
+        self,
+        old: Target,
+        new: Target,
+        *,
+        keep_state: bool = False,
+        survivors: Index = None,
+        dim: int = 0,
+    ) -> None:
         """Give `new` the group, schedule and frozen status of `old`, which is forgotten.
 
         Two modules are paired by relative name, anything else by position. Leftovers of `old` are
-        removed, and those of `new` join the group of `old`'s first parameter. State starts fresh
-        unless `keep_state`, which needs equal shapes. The model is never edited.
+        removed, and those of `new` join the group of `old`'s first parameter. The model is never
+        edited, and no value is copied.
+
+        State starts fresh unless `keep_state`, which needs equal shapes. `survivors` lists the
+        slices of `old` along `dim` that lead `new`: they keep their state, and the rest are fresh.
         """
-        replacing.replace(self._current, old, new, keep_state)
+        replacing.replace(self._current, old, new, keep_state, survivors, dim)
 
     def move(self, target: Target, *, group: GroupRef | None = None, **options: Any) -> None:
         """Change the group or the options of the target alone. State and gradients stay.
@@ -143,7 +157,12 @@ class OptimizerManager(Optimizer):
     # Freezing
 
     def freeze(
-        self, target: Target, *, state: FrozenState = "keep", hold_stats: bool = True
+        self,
+        target: Target,
+        *,
+        index: Index = None,
+        state: FrozenState = "keep",
+        hold_stats: bool = True,
     ) -> None:
         """Stop training the target: clear `requires_grad` and any gradient. Groups stay.
 
@@ -151,37 +170,87 @@ class OptimizerManager(Optimizer):
         `hold_stats`, normalisation layers act as in eval mode until thawed or removed, even after
         `model.train()`. That applies inside a module that the target names, or whose parameters it
         all names by string.
+
+        With `index`, only that region of each tensor stops: its gradient is ignored.
         """
-        freezing.freeze(self._current, target, state, hold_stats)
+        if index is None:
+            freezing.freeze(self._current, target, state, hold_stats)
+        else:
+            regions.freeze(self._current, target, index, state)
 
     def freeze_except(
         self,
         target: Target,
         *,
+        index: Index = None,
         state: FrozenState = "keep",
         hold_stats: bool = True,
         group: GroupRef | None = None,
         **options: Any,
     ) -> None:
-        """`thaw` the target and `freeze` everything else, normalisation layers included."""
+        """`thaw` the target and `freeze` everything else, normalisation layers included.
+
+        With `index`, the target's own tensors are frozen too, but for that region.
+        """
         core = self._current
-        freezing.freeze_except(
-            core, freezing.thawable(core, target), state, hold_stats, group, options
-        )
+        selection = freezing.thawable(core, target)
+        with regions.only_training(core, selection, index):
+            freezing.freeze_except(core, selection, state, hold_stats, group, options)
 
     def thaw(
-        self, target: "Target | None" = None, *, group: GroupRef | None = None, **options: Any
+        self,
+        target: "Target | None" = None,
+        *,
+        index: Index = None,
+        group: GroupRef | None = None,
+        **options: Any,
     ) -> None:
         """Set `requires_grad`, whoever cleared it, and go on from the state that was kept.
 
         With a group or options it also does `move`. A parameter that is not managed is added.
+        With `index`, only that region thaws, and whatever else was not training stays frozen.
         """
         core = self._current
-        freezing.thaw(core, freezing.thawable(core, target), group, options)
+        if index is None:
+            freezing.thaw(core, freezing.thawable(core, target), group, options)
+        else:
+            regions.thaw(core, freezing.thawable(core, target), index, group, options)
 
-    def reset_state(self, target: "Target | None" = None) -> None:
+    def reset_state(self, target: "Target | None" = None, *, index: Index = None) -> None:
         """Make state and step counts as newly built. Values, gradients and schedulers stay."""
-        freezing.reset_state(self._current, target)
+        if index is None:
+            freezing.reset_state(self._current, target)
+        else:
+            regions.reset_state(self._current, target, index)
+
+    # Regions and sizes
+
+    def restrict(self, target: Target, index: Index) -> None:
+        """Make the next step touch only this region of these parameters, whatever their gradient.
+
+        It is for code that makes dense gradients; `optimgr.part` avoids them. Calls add up, and
+        `step` and `zero_grad` end them.
+        """
+        regions.restrict(self._current, target, index)
+
+    def grow(
+        self, p: Tensor | str, values: Tensor, *, dim: int = 0, state_from: Index = None
+    ) -> None:
+        """Append `values` to a parameter along `dim`, in place.
+
+        Old slices keep their state, clocks, frozen status and pending gradient. New ones are fresh,
+        or take the state of the slices `state_from`, and a pending step does not touch them. Size
+        attributes and running statistics of the layer that owns it follow; a bias does not.
+        """
+        resizing.grow(self._current, p, values, dim, state_from)
+
+    def prune(self, target: Target, keep: Index, *, dim: int = 0) -> None:
+        """Cut parameters down to the slices `keep` along `dim`, a mask or indices, in place.
+
+        Survivors keep their state, clocks, frozen status and pending gradient. Size attributes and
+        running statistics of the layers that own them follow; a bias does only when targeted.
+        """
+        resizing.prune(self._current, target, keep, dim)
 
     # Snapshots
 
@@ -210,12 +279,22 @@ class OptimizerManager(Optimizer):
         self, closure: Callable[[], Any] | None = None, *, only: "Target | None" = None
     ) -> Any:
         """Update what has a gradient and is not frozen. With `only`, look at nothing else."""
-        return step.step(self._current, closure, only)
+        core = self._current
+        return step.step(core, closure, gradients.listed(core, only))
 
     @_torch_private.never_compiled
     def zero_grad(self, set_to_none: bool = True, *, only: "Target | None" = None) -> None:
         """Clear gradients, as torch does. With `only`, look at nothing else."""
-        gradients.clear(self._current, set_to_none, only)
+        core = self._current
+        gradients.clear(core, set_to_none, gradients.listed(core, only))
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float | str = 2.0) -> Tensor:
+        """Scale gradients as torch does, by the norm of exactly what the next step would use.
+
+        That leaves out frozen and restricted regions, and takes in parts and sparse gradients.
+        Returns the norm.
+        """
+        return clipping.clip_grad_norm(self._current, max_norm, norm_type)
 
     def attach(self, scheduler: LRScheduler) -> None:
         """Keep one more scheduler aligned. It may be built on the manager or on the optimizer."""
@@ -287,12 +366,15 @@ class OptimizerManager(Optimizer):
         """Give back the plain optimizer, with ordinary state and none of the manager's hooks.
 
         Frozen parameters keep `requires_grad` off, but held normalisation layers are released and
-        schedulers are no longer aligned. The manager refuses all further calls.
+        schedulers are no longer aligned. The manager refuses all further calls. Without `force` it
+        refuses while step counts differ within a tensor or a region is frozen.
         """
         return wrapping.unwrap(self._current, force)
 
     # Being an Optimizer. Other attributes are not forwarded: GradScaler would take a fused
     # optimizer's private flags for the manager's, and apply gradients that are still scaled.
+
+    _step_supports_amp_scaling = property(scaling.unscales_by_itself)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:

@@ -24,10 +24,6 @@ class Plane:
     def is_needed(self, group: Mapping[str, Any]) -> bool:
         return self.when is None or bool(group[self.when])
 
-    def fresh_value(self, group: Mapping[str, Any], dtype: torch.dtype) -> float | complex:
-        value = 0.0 if self.fresh is None else float(group[self.fresh])
-        return complex(value, value) if dtype.is_complex else value
-
 
 @attrs.frozen(kw_only=True)
 class Schema:
@@ -50,6 +46,17 @@ class Schema:
     def needed(self, group: Mapping[str, Any]) -> int:
         """A bit for each listed plane that a group's options call for."""
         return sum(1 << bit for bit, plane in enumerate(self.planes) if plane.is_needed(group))
+
+    def fresh_value(self, key: str, group: Mapping[str, Any], dtype: torch.dtype) -> complex:
+        """What a newly built optimizer has in the plane `key`."""
+        option = next((plane.fresh for plane in self.planes if plane.key == key), None)
+        value = 0.0 if option is None else float(group[option])
+        return complex(value, value) if dtype.is_complex else value
+
+    def is_plane(self, key: str, value: Any, shape: torch.Size) -> bool:
+        """Whether an item of the state of a parameter of `shape` has a value for each element."""
+        shaped = isinstance(value, Tensor) and value.shape == shape
+        return shaped and not self.is_scalar(key, value, shape)
 
     def is_scalar(self, key: str, value: Any, shape: torch.Size) -> bool:
         """Whether an item of the state of a parameter of `shape` is one number for all of it."""

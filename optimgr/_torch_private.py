@@ -1,6 +1,7 @@
 """Private torch APIs, gathered so that an upgrade has one file to read.
 
-The insides of schedulers and of shadow modules stay with the code that is about nothing else.
+Those of schedulers, GradScaler, shadow modules and tensor subclasses stay with the code that is
+about nothing else.
 """
 
 import ctypes
@@ -69,6 +70,18 @@ def add_gradient_hook(tensor: Tensor, key: Hashable, hook: Callable[[Tensor], No
 def gradient_hooks(tensor: Tensor) -> dict[Any, Callable[[Tensor], None]]:
     """The live table of hooks that run once `tensor.grad` has been accumulated."""
     return tensor._post_accumulate_grad_hooks or {}
+
+
+def run_own_gradient_hooks(tensor: Tensor) -> None:
+    """Run the hooks that `add_gradient_hook` put there. torch's keys are ints, and ours are not."""
+    for key, hook in list(gradient_hooks(tensor).items()):
+        if not isinstance(key, int):
+            hook(tensor)
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor was changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 # Modules

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from optimgr._columns import Ints
 from optimgr._errors import InvalidTypeError, InvalidValueError
 from optimgr._operations.core import Core
+from optimgr._regions import coverage
 
 
 def can_train(tensor: Tensor) -> bool:
@@ -59,6 +60,12 @@ def let_go(core: Core, slots: Ints) -> None:
         core.tracker.unwatch(tensors)
     if core.holds:
         core.holds.release_owners(set(map(id, tensors)))
-    if core.frozen_cells:
-        for slot in slots.tolist():
-            core.frozen_cells.pop(slot, None)
+    forget_regions(core, slots)
+
+
+def forget_regions(core: Core, slots: Ints) -> None:
+    for slot in slots[core.registry.columns.regional[slots]].tolist():
+        core.frozen_cells.pop(slot, None)
+        core.restrictions.pop(slot, None)
+        coverage.lift(core.registry.tensors[slot])
+    core.registry.columns.regional[slots] = False

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from optimgr._errors import ConflictError
 from optimgr._kernels.backends import Backends
+from optimgr._regions.geometry import Region
 from optimgr._registry.holds import Holds
 from optimgr._registry.registry import Registry
 from optimgr._registry.tracking import Tracker
@@ -27,14 +28,19 @@ class Core:
     auto_compact: bool
     holds: Holds = attrs.Factory(Holds)
     frozen_cells: dict[int, Tensor] = attrs.Factory(dict)  # By slot, a boolean grid.
-    restrictions: dict[int, list[Any]] = attrs.Factory(dict)  # By slot, for the next step.
+    restrictions: dict[int, list[Region]] = attrs.Factory(dict)  # By slot, for the next step.
     handles: list[Any] = attrs.Factory(list)  # Of the hooks on the wrapped optimizer.
     stepping: bool = False
     unwrapped: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
-        # Copies of tensors and optimizers come without hooks.
-        return {**vars(self), "tracker": self.tracker and Tracker(), "handles": []}
+        # Copies of tensors and optimizers come without hooks and gradients.
+        return {
+            **vars(self),
+            "tracker": self.tracker and Tracker(),
+            "handles": [],
+            "restrictions": {},
+        }
 
     @property
     def schema(self) -> Schema:

@@ -11,7 +11,10 @@ from optimgr._kernels.layout import Layout
 from optimgr._operations import admission, freezing, membership, targets
 from optimgr._operations.core import Core
 from optimgr._operations.placement import Placement
+from optimgr._operations.resizing import verbs as resizing
+from optimgr._operations.resizing.splice import Splice
 from optimgr._operations.targets import Selection, Target
+from optimgr._regions.indexing import Index
 from optimgr._registry import model as tree
 from optimgr._state.store import StateCopy
 from optimgr._torch_private import NormLayer
@@ -26,7 +29,9 @@ class Heir:
     frozen_cells: Tensor | None = None
 
 
-def replace(core: Core, old: Target, new: Target, keep_state: bool) -> None:
+def replace(
+    core: Core, old: Target, new: Target, keep_state: bool, survivors: Index, dim: int
+) -> None:
     registry = core.registry
     leaving, coming = targets.select(core, old), targets.select(core, new, naming=True)
     slots = targets.managed(core, leaving)
@@ -44,7 +49,13 @@ def replace(core: Core, old: Target, new: Target, keep_state: bool) -> None:
     for before, after in _pairs(leaving, coming):
         slot = registry.slot_of(before)
         if slot and slot not in heirs and id(before) not in coming.found and id(after) in arrivals:
-            heirs[slot] = heir(core, slot, arrivals.pop(id(after)), keep_state)
+            del arrivals[id(after)]
+            # Beside a weight that is cut along its columns, a bias stays as it is.
+            uncut = before.ndim <= dim and before.shape == after.shape and len(slots) > 1
+            if survivors is None or uncut:
+                heirs[slot] = heir(core, slot, after, keep_state or survivors is not None)
+            else:
+                heirs[slot] = _heir_to_survivors(core, slot, after, survivors, dim)
     placement = Placement(core)
     record = registry.record_of(int(slots[0])) if len(slots) else placement.for_new(None, {})
     all_frozen = len(slots) > 0 and bool(registry.frozen_now(slots).all())
@@ -82,6 +93,21 @@ def heir(core: Core, slot: int, tensor: Tensor, keep_state: bool) -> Heir:
     return Heir(tensor, state.moved(old, Layout.of(tensor), core.schema), cells)
 
 
+def _heir_to_survivors(core: Core, slot: int, tensor: Tensor, survivors: Index, dim: int) -> Heir:
+    old = core.registry.tensors[slot]
+    dim = resizing.checked_dim(core, old, dim)
+    kept = resizing.positions(core, old, dim, survivors)
+    if not resizing.differ_only_along(old.shape, tensor.shape, dim) or len(kept) > tensor.size(dim):
+        raise InvalidValueError(
+            f"{len(kept)} slices along dimension {dim} of {core.registry.describe(old)}, of shape "
+            f"{tuple(old.shape)}, cannot lead a tensor of shape {tuple(tensor.shape)}."
+        )
+    splice = Splice(dim, old.size(dim), kept, added=tensor.size(dim) - len(kept))
+    state, cells = resizing.spliced_state(core, slot, splice)
+    before = Layout.of(old)._replace(shape=tensor.shape)
+    return Heir(tensor, state.moved(before, Layout.of(tensor), core.schema), cells)
+
+
 def succeed(core: Core, heirs: Mapping[int, Heir], names: Mapping[int, str]) -> None:
     """Hand slots over. The caller puts the new tensors in the groups' lists."""
     registry, slots = core.registry, np.fromiter(heirs, np.int64)
@@ -98,6 +124,7 @@ def succeed(core: Core, heirs: Mapping[int, Heir], names: Mapping[int, str]) -> 
             core.store.install(slot, successor.state)
         if successor.frozen_cells is not None:
             core.frozen_cells[slot] = successor.frozen_cells.to(successor.tensor.device)
+            registry.columns.regional[slot] = True
     registry.columns.frozen[slots] = False
     freezing.freeze_slots(core, frozen)
     admission.welcome(core, slots)

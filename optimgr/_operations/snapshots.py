@@ -1,7 +1,6 @@
 """Copies of values, state and buffers that can be written back any number of times."""
 
 import attrs
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -93,7 +92,6 @@ def restore(core: Core, snapshot: Snapshot) -> None:
             core.store.install(slot, state)
     for module, name, values in snapshot._buffers:
         getattr(module, name).copy_(values)
-    core.store.begin(slots[np.array([state is not None for state in states], np.bool_)])
     core.tidy()
 
 

@@ -111,9 +111,9 @@ def _restart_reshaped(core: Core) -> list[int]:
     reshaped = [s for s in everything if registry.tensors[s].shape != registry.layout_of(s).shape]
     slots = np.array(reshaped, np.int64)
     core.store.drop(slots)
+    admission.forget_regions(core, slots)
     for slot, tensor in zip(reshaped, registry.tensors_at(slots), strict=True):
         registry.note_layout(slot)
-        core.frozen_cells.pop(slot, None)
         if tensor.grad is not None and tensor.grad.shape != tensor.shape:
             tensor.grad = None
     core.store.begin(slots)

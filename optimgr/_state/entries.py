@@ -20,7 +20,8 @@ def missing(entry: Entry, tensor: Tensor, group: Mapping[str, Any], schema: Sche
             fresh["step"] = new_step(0, group, tensor.device)
         for plane in schema.planes:
             if plane.is_needed(group) and entry.get(plane.key) is None:
-                fresh[plane.key] = torch.full_like(tensor, plane.fresh_value(group, tensor.dtype))
+                value = schema.fresh_value(plane.key, group, tensor.dtype)
+                fresh[plane.key] = torch.full_like(tensor, value)
     return fresh
 
 

@@ -154,6 +154,8 @@ class StateStore:
             if state.clocks is not None:
                 self.set_clocks(slot, state.clocks)
             self.suit_group(slot)
+        else:
+            self.begin(np.array([slot]))
 
     def follow(self, slot: int) -> None:
         """Convert state to the dtype, device and strides that its parameter has now."""

@@ -41,9 +41,10 @@ class Found:
         return Found(self.slots[positions], tensors, grads)
 
 
-def find(core: Core, only: "Target | None") -> Found:
+def find(core: Core, only: list[Tensor] | None) -> Found:
     if only is not None:
-        slots = targets.managed(core, targets.select(core, only))
+        slots = core.registry.slots_of(only)
+        slots = slots[slots != 0]  # A closure may have removed some.
         tensors = core.registry.tensors_at(slots)
     elif core.tracker is not None:
         tensors = list(core.tracker.pending)
@@ -63,9 +64,25 @@ def find(core: Core, only: "Target | None") -> Found:
     return attrs.evolve(found, whole=only is None and core.tracker is None)
 
 
-def clear(core: Core, set_to_none: bool, only: "Target | None") -> None:
+def end_restrictions(core: Core, only: list[Tensor] | None) -> None:
+    if only is None:
+        core.restrictions.clear()
+    elif core.restrictions:
+        for tensor in only:
+            core.restrictions.pop(core.registry.slot_of(tensor), None)
+
+
+def listed(core: Core, only: "Target | None") -> list[Tensor] | None:
+    """The managed tensors that `only` names."""
+    if only is None:
+        return None
+    return core.registry.tensors_at(targets.managed(core, targets.select(core, only)))
+
+
+def clear(core: Core, set_to_none: bool, only: list[Tensor] | None) -> None:
+    end_restrictions(core, only)
     if only is not None:
-        tensors = core.registry.tensors_at(targets.managed(core, targets.select(core, only)))
+        tensors = only
     elif core.tracker is not None:
         tensors = list(core.tracker.pending)
         if set_to_none:

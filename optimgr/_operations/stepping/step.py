@@ -4,26 +4,33 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim import Optimizer
 
 from optimgr._errors import ConflictError
-from optimgr._operations import surgery, targets
+from optimgr._operations import surgery
 from optimgr._operations.core import Core
-from optimgr._operations.stepping import delegating, dense, gradients, layouts
-from optimgr._operations.targets import Target
+from optimgr._operations.stepping import (
+    cohorts,
+    delegating,
+    dense,
+    gradients,
+    layouts,
+    spanning,
+    touching,
+)
+from optimgr._operations.stepping.gradients import Found
+from optimgr._regions.gradient import RegionGradient
 from optimgr._state.binding import bound
 from optimgr._torch_private import note_stepped, with_step_hooks
 
 Closure = Callable[[], Any]
+Only = list[torch.Tensor] | None
 
 
-def step(core: Core, closure: Closure | None, only: "Target | None") -> Any:
-    if only is not None:  # Now, so that a bad target is refused before any hook or closure runs.
-        only = core.registry.tensors_at(targets.managed(core, targets.select(core, only)))
-        if len(only) < len(core.registry):
-            core.refuse_if_coupled("step only some")
+def step(core: Core, closure: Closure | None, only: Only) -> Any:
+    if only is not None and len(only) < len(core.registry):
+        core.refuse_if_coupled("step only some")
 
     def body(_: Optimizer, closure: Closure | None = None) -> Any:
         return _step(core, closure, only)
@@ -38,8 +45,20 @@ def step(core: Core, closure: Closure | None, only: "Target | None") -> Any:
 
 def before_own_step(core: Core) -> None:
     """Keep the wrapped optimizer's own `step()` right."""
-    if not core.stepping:
-        layouts.check(core, *surgery.roster(surgery.catch_up(core)))
+    if core.stepping:
+        return
+    slots, tensors = surgery.roster(surgery.catch_up(core))
+    layouts.check(core, slots, tensors)
+    remedy = "the wrapped optimizer's own step() would get that wrong. Call the manager's step()."
+    refuse_regions(core, remedy)
+    flagged = core.registry.columns.regional[slots].tolist()
+    for slot, tensor, regional in zip(slots.tolist(), tensors, flagged, strict=True):
+        grad = tensor.grad
+        if grad is None or not (regional or isinstance(grad, RegionGradient)):
+            continue
+        if touching.is_partial(core, slot, grad):
+            name = core.registry.describe(tensor)
+            raise ConflictError(f"The gradient of {name} covers only a region, and {remedy}")
 
 
 def refuse_regions(core: Core, consequence: str) -> None:
@@ -51,7 +70,7 @@ def refuse_regions(core: Core, consequence: str) -> None:
             raise ConflictError(f"{name} has {what}, and {consequence}")
 
 
-def _step(core: Core, closure: Closure | None, only: Any) -> Any:
+def _step(core: Core, closure: Closure | None, only: Only) -> Any:
     schema = core.schema
     if closure is None:
         return _update(core, only)
@@ -63,25 +82,28 @@ def _step(core: Core, closure: Closure | None, only: Any) -> Any:
     return loss
 
 
-def _step_around(core: Core, closure: Closure, only: Any) -> Any:
+def _step_around(core: Core, closure: Closure, only: Only) -> Any:
     def checked_closure() -> Any:
         loss = closure()
         found = gradients.find(surgery.catch_up(core), only)
         layouts.check(core, found.slots, found.tensors)
+        _plan_regions(core, found.where(touching.all_regional(core, found)))  # Refuses any.
         return loss
 
-    narrow = only is not None and not core.schema.couples_tensors
-    slots = core.registry.slots_of(only) if narrow else None
+    slots = None if only is None or core.schema.couples_tensors else core.registry.slots_of(only)
     return delegating.step_with_closure(core, checked_closure, slots)
 
 
-def _update(core: Core, only: Any) -> Any:
+def _update(core: Core, only: Only) -> Any:
     found = gradients.find(surgery.catch_up(core), only)
     addresses = layouts.check(core, found.slots, found.tensors)
-    launches, taken = dense.plan(core, found, addresses, np.ones(len(found), np.bool_))
+    launches, taken = dense.plan(core, found, addresses, ~touching.known_regional(core, found))
     rest, result = found.where(~taken), None
+    regional = touching.all_regional(core, rest)
+    apart, rest = rest.where(regional), rest.where(~regional)
+    # All that can be refused or run out of memory comes before the first value changes.
+    region_steps = _plan_regions(core, apart)
     with ExitStack() as stack:
-        # All that can be refused or run out of memory comes before the first value changes.
         for launch in launches:
             stack.enter_context(
                 bound(core.store, core.registry, launch.found.slots, launch.needed, launch.spans)
@@ -90,4 +112,19 @@ def _update(core: Core, only: Any) -> Any:
             result = delegating.step(core, rest)
         for launch in launches:
             launch.run()
+    for region_step in region_steps:
+        region_step()
+    core.registry.columns.regional[apart.slots] = True
+    gradients.end_restrictions(core, only)
     return result
+
+
+def _plan_regions(core: Core, found: Found) -> list[Callable[[], None]]:
+    with torch.no_grad():
+        slots = found.slots.tolist()
+        touched = [touching.touched(core, *pair) for pair in zip(slots, found.grads, strict=True)]
+        return [
+            spanning.plan(core, slot, pieces) or cohorts.plan(core, slot, pieces)
+            for slot, pieces in zip(slots, touched, strict=True)
+            if pieces
+        ]

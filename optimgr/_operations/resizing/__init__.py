@@ -1,0 +1,1 @@
+"""Growing and pruning parameters in place, with their state."""

@@ -1,0 +1,162 @@
+"""A region step in torch operations, for any elementwise optimizer on any device.
+
+Touched cells that agree in every scalar of their state form a *cohort*. Each cohort is gathered
+into a stand-in parameter, stepped by the optimizer's own code, and scattered back.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from optimgr._errors import ConflictError
+from optimgr._operations.core import Core
+from optimgr._operations.stepping import delegating
+from optimgr._regions.geometry import Cells, Piece
+from optimgr._state import clocking, entries
+from optimgr._state.cells import Clocks
+from optimgr._state.packing import Entry
+from optimgr._torch_private import step_without_hooks
+
+
+@attrs.frozen(eq=False)
+class _Cohort:
+    cells: Cells
+    stand_in: Tensor
+    entry: Entry
+
+
+@torch.no_grad()
+def plan(core: Core, slot: int, pieces: list[Piece]) -> Callable[[], None]:
+    """Compute the new values and state, and return what writes them."""
+    store, schema, tensor = core.store, core.schema, core.registry.tensors[slot]
+    group = core.registry.record_of(slot).options
+    depth = max(piece.region.depth for piece in pieces)
+    live, clocks = clocking.opened(store, core.registry, slot, depth)
+    entry = {key: v.to_dense() if isinstance(v, Tensor) else v for key, v in live.items()}
+    # For these a zero count is enough to start afresh, and state assigned by hand is honoured.
+    explicit = schema.rule is not None and schema.counts_steps
+    if explicit:
+        entry |= entries.missing(entry, tensor, group, schema)
+    listed = [piece.as_cells(clocks.ticks.ndim) for piece in pieces]
+    cells = attrs.evolve(listed[0][0], flat=torch.cat([each.flat for each, _ in listed]))
+    grads = torch.cat([values for _, values in listed]).to(tensor.dtype)
+    cohorts = [
+        _gather(core, tensor, entry, clocks, cells, grads, members, explicit)
+        for members in _alike([cells.read(grid) for grid in clocks.grids])
+    ]
+    # Apart, because fused SGD cannot take a first step and a later one in the same call.
+    batches = [[c for c in cohorts if bool(c.entry) == started] for started in (False, True)]
+    for batch in filter(None, batches):
+        _step_stand_ins(core, core.registry.record_of(slot).key, batch)
+    for cohort in cohorts:
+        _make_room(core, slot, entry, clocks, cohort)
+
+    @torch.no_grad()
+    def write() -> None:
+        target = store.update(slot, entry) if entry else live
+        for cohort in cohorts:
+            _scatter(cohort, tensor, target, clocks)
+        eldest = max(cohorts, key=lambda cohort: float(cohort.entry.get("step", 0))).entry
+        if float(eldest.get("step", 0)) >= float(target.get("step", 0)):
+            shown = eldest.keys() & {"step", *clocks.scalars}
+            clocking.show(target, {key: float(eldest[key]) for key in shown})
+        clocking.close(store, slot, clocks)
+
+    return write
+
+
+def _alike(columns: list[Tensor]) -> tuple[Tensor, ...]:
+    """The positions that agree in every column, class by class."""
+    classes = columns[0].long()
+    for column in columns[1:]:
+        distinct, numbers = column.unique(return_inverse=True)
+        classes = (classes * len(distinct) + numbers).unique(return_inverse=True)[1]
+    ordered, order = classes.sort(stable=True)
+    return tuple(order.split(ordered.unique_consecutive(return_counts=True)[1].tolist()))
+
+
+def _gather(
+    core: Core,
+    tensor: Tensor,
+    entry: Entry,
+    clocks: Clocks,
+    cells: Cells,
+    grads: Tensor,
+    members: Tensor,
+    explicit: bool,
+) -> _Cohort:
+    cells = attrs.evolve(cells, flat=cells.flat[members])
+    stand_in, grad = cells.read(tensor).requires_grad_(), grads[members]
+    if core.schema.by_rows:
+        rows = torch.arange(len(grad), device=grad.device)[None]
+        grad = torch.sparse_coo_tensor(rows, grad, grad.shape, check_invariants=False)
+    stand_in.grad = grad
+    grids, first = {"step": clocks.ticks, **clocks.scalars}, cells.flat[0]
+    state: Entry = {}
+    if explicit or clocks.ticks.view(-1)[first]:
+        for key, value in entry.items():
+            if key in grids:
+                state[key] = clocking.like(value, grids[key].view(-1)[first].item())
+            elif core.schema.is_plane(key, value, tensor.shape):
+                state[key] = cells.read(value)
+            elif value is not None:
+                raise _unfit(core, tensor, key)
+    return _Cohort(cells, stand_in, state)
+
+
+def _step_stand_ins(core: Core, key: int, cohorts: list[_Cohort]) -> None:
+    optimizer, stand_ins = core.optimizer, [cohort.stand_in for cohort in cohorts]
+    members: dict[str, list[Any]] = {"params": stand_ins}
+    if core.registry.groups.named:
+        members["param_names"] = [""] * len(stand_ins)
+    real, state = optimizer.state, defaultdict(dict, {c.stand_in: c.entry for c in cohorts})
+    optimizer.state = state
+    try:
+        with delegating.listing(core, {key: members}):
+            step_without_hooks(optimizer)
+    finally:
+        optimizer.state = real
+    for cohort in cohorts:  # The optimizer may have put a new dict in the place of ours.
+        cohort.entry.update(state[cohort.stand_in])
+
+
+def _make_room(core: Core, slot: int, entry: Entry, clocks: Clocks, cohort: _Cohort) -> None:
+    """Add to the whole tensor's state each item that the cohort has just started to keep."""
+    tensor, group = core.registry.tensors[slot], core.registry.record_of(slot).options
+    with torch.inference_mode(False):
+        for key, value in cohort.entry.items():
+            if value is None or entry.get(key) is not None:
+                continue
+            if core.schema.is_scalar(key, value, cohort.stand_in.shape):
+                entry[key] = clocking.like(value, 0)
+                if key != "step":
+                    clocks.scalars[key] = clocking.as_grid(value, tensor.device).new_zeros(
+                        clocks.ticks.shape
+                    )
+            elif core.schema.is_plane(key, value, cohort.stand_in.shape):
+                fresh = core.schema.fresh_value(key, group, value.dtype)
+                entry[key] = torch.full_like(tensor, fresh, dtype=value.dtype)
+            else:
+                raise _unfit(core, tensor, key)
+
+
+def _scatter(cohort: _Cohort, tensor: Tensor, entry: Entry, clocks: Clocks) -> None:
+    cells = cohort.cells
+    cells.write(tensor, cohort.stand_in)
+    cells.write(clocks.ticks, int(cohort.entry.get("step", bool(cohort.entry))))
+    for key, value in cohort.entry.items():
+        if key in clocks.scalars:
+            cells.write(clocks.scalars[key], value.item() if isinstance(value, Tensor) else value)
+        elif key != "step" and value is not None:
+            cells.write(entry[key], value)
+
+
+def _unfit(core: Core, tensor: Tensor, key: str) -> ConflictError:
+    return ConflictError(
+        f"The state {key!r} of {core.registry.describe(tensor)} is neither one number nor shaped "
+        "like the parameter, so it cannot be split into regions. Keep it out of optimizer.state."
+    )

@@ -1,0 +1,117 @@
+"""The two forms of a region. Both are always within bounds, so kernels may trust them.
+
+A region's *depth* is the number of leading dimensions that it cuts; it takes the rest whole. It
+can therefore read and write any grid of the tensor that is at least that deep.
+"""
+
+import math
+from typing import NamedTuple, TypeAlias
+
+import attrs
+import torch
+from torch import Tensor
+
+
+@attrs.frozen
+class Window:
+    """What slices pick: one range for each dimension."""
+
+    shape: torch.Size
+    ranges: tuple[range, ...]
+
+    @classmethod
+    def whole(cls, shape: torch.Size) -> "Window":
+        return cls(shape, tuple(map(range, shape)))
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        return tuple(map(len, self.ranges))
+
+    @property
+    def depth(self) -> int:
+        cut = [dim for dim, size in enumerate(self.shape) if len(self.ranges[dim]) != size]
+        return cut[-1] + 1 if cut else 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not all(self.ranges)
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """A view."""
+        return tensor[tuple(slice(r.start, r.stop, r.step) for r in self.ranges[: tensor.ndim])]
+
+    def write(self, tensor: Tensor, values: Tensor | complex) -> None:
+        self.read(tensor)[...] = values  # type: ignore[assignment]
+
+    def cells(self, depth: int, device: torch.device) -> "Cells":
+        flat = torch.zeros(1, dtype=torch.int64, device=device)
+        for size, picked in zip(self.shape[:depth], self.ranges, strict=False):
+            steps = picked.start + picked.step * torch.arange(len(picked), device=device)
+            flat = (flat[:, None] * size + steps).flatten()
+        return Cells(self.shape, depth, flat)
+
+
+@attrs.frozen(eq=False)
+class Cells:
+    """What anything else picks: positions among the first `depth` dimensions, in row-major order.
+
+    At depth 1 they are rows.
+    """
+
+    shape: torch.Size
+    depth: int
+    flat: Tensor
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        return (len(self.flat), *self.shape[self.depth :])
+
+    @property
+    def is_empty(self) -> bool:
+        return not all(self.extent)
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """A copy, with one leading dimension for the cells."""
+        listed, index = self._indexed(tensor)
+        return listed.index_select(0, self.flat) if len(index) == 1 else listed[index]
+
+    def write(self, tensor: Tensor, values: Tensor | complex) -> None:
+        listed, index = self._indexed(tensor)
+        listed[index] = values  # type: ignore[assignment]
+
+    def cells(self, depth: int, device: torch.device) -> "Cells":
+        flat = self.flat.to(device)
+        if depth > self.depth:
+            within = math.prod(self.shape[self.depth : depth])
+            flat = (flat[:, None] * within + torch.arange(within, device=device)).flatten()
+        return Cells(self.shape, depth, flat)
+
+    def coordinates(self) -> tuple[Tensor, ...]:
+        strides = [math.prod(self.shape[dim + 1 : self.depth]) for dim in range(self.depth)]
+        return tuple(self.flat // s % n for s, n in zip(strides, self.shape, strict=False))
+
+    def _indexed(self, tensor: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        if self.depth == 1:
+            return tensor, (self.flat,)
+        if self.depth == 0 or tensor.is_contiguous():
+            count = math.prod(self.shape[: self.depth])
+            return tensor.view(count, *tensor.shape[self.depth :]), (self.flat,)
+        return tensor, self.coordinates()
+
+
+Region: TypeAlias = Window | Cells
+
+
+class Piece(NamedTuple):
+    """A region, and values shaped like its `extent`. The values are never changed in place."""
+
+    region: Region
+    values: Tensor
+
+    def as_cells(self, depth: int) -> tuple[Cells, Tensor]:
+        cells = self.region.cells(depth, self.values.device)
+        return cells, self.values.reshape(cells.extent)
+
+    def add_to(self, dense: Tensor) -> None:
+        """The region must have no repeated cells."""
+        self.region.write(dense, self.region.read(dense) + self.values)

@@ -1,0 +1,260 @@
+"""A gradient that holds only some regions, and passes for an ordinary one in `p.grad`.
+
+It has to sit there: GradScaler, clipping and `zero_grad` would silently miss it anywhere else.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from optimgr._errors import ConflictError
+from optimgr._regions.geometry import Cells, Piece, Window
+from optimgr._regions.merging import merged
+
+aten = torch.ops.aten
+
+
+@attrs.define
+class _Sum:
+    """Shared by a gradient and its aliases. Pieces are merged on demand, not as they come."""
+
+    pieces: list[Piece]
+    is_merged: bool
+
+
+class RegionGradient(Tensor):
+    """The gradient of parts of a parameter: it has its shape, but no memory of that size."""
+
+    _sum: _Sum
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: type, like: Tensor, total: _Sum, **changes: Any) -> "RegionGradient":
+        facts = {"strides": like.stride(), "dtype": like.dtype, "device": like.device, **changes}
+        gradient: RegionGradient = Tensor._make_wrapper_subclass(cls, like.shape, **facts)
+        gradient._sum = total
+        return gradient
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    @classmethod
+    def of(cls, like: Tensor, pieces: Iterable[Piece]) -> "RegionGradient":
+        """For a parameter `like`, from pieces that do not overlap and that nobody changes."""
+        return cls(like, _Sum(list(pieces), is_merged=True))
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """Each element is in at most one."""
+        total = self._sum
+        if not total.is_merged:
+            total.pieces, total.is_merged = merged(total.pieces), True
+        # `model.to(...)` converts a gradient by assigning its `.data`, which leaves these behind.
+        return [_converted(piece, self.device, self.dtype) for piece in total.pieces]
+
+    def accumulate(self, pieces: list[Piece]) -> None:
+        total = self._sum
+        total.is_merged = not total.pieces and len(pieces) <= 1
+        for piece in pieces:
+            # A reused slice comes again and again, and must not pile up.
+            twins = (i for i, held in enumerate(total.pieces) if held.region is piece.region)
+            if (twin := next(twins, None)) is None:
+                total.pieces.append(piece)
+            else:
+                total.pieces[twin] = Piece(piece.region, total.pieces[twin].values + piece.values)
+
+    def to_dense(self, *_: Any, **__: Any) -> Tensor:
+        """An ordinary tensor, with zeros outside the regions."""
+        dense = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+        for region, values in self.pieces:
+            region.write(dense, values)
+        return dense
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        held = sum(piece.values.numel() for piece in self.pieces)
+        return f"RegionGradient({held} values of shape {tuple(self.shape)}, dtype={self.dtype})"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        like = torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape)
+        return _rebuilt, (like, self.stride(), self.pieces)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        handler = _HANDLERS.get(op.overloadpacket)
+        result = NotImplemented if handler is None else handler(op, *args, **(kwargs or {}))
+        if result is NotImplemented:
+            raise ConflictError(
+                f"This gradient comes from optimgr.part and holds only regions, so it does not "
+                f"support {op.overloadpacket.__name__} like this. Step its parameter with an "
+                "OptimizerManager, or look at a copy from to_dense()."
+            )
+        return result
+
+
+def pieces_of(gradient: Tensor) -> list[Piece]:
+    """Any gradient as pieces that do not overlap. A dense one is shared, not copied."""
+    if isinstance(gradient, RegionGradient):
+        return gradient.pieces
+    if not gradient.is_sparse:
+        return [Piece(Window.whole(gradient.shape), gradient.to_dense())]
+    indices, values, shape = gradient._indices(), gradient._values(), gradient.shape
+    sizes = torch.tensor(shape[: len(indices)], device=indices.device)[:, None]
+    if ((indices < 0) | (indices >= sizes)).any():  # torch does not check when it builds one.
+        raise ConflictError(f"A sparse gradient has an index outside its shape, {tuple(shape)}.")
+    flat = indices[0]
+    for size, index in zip(shape[1:], indices[1:], strict=False):
+        flat = flat * size + index
+    return merged([Piece(Cells(shape, len(indices), flat), values)])
+
+
+def _rebuilt(like: Tensor, strides: tuple[int, ...], pieces: list[Piece]) -> RegionGradient:
+    return RegionGradient(like, _Sum(pieces, is_merged=True), strides=strides)
+
+
+def _converted(piece: Piece, device: torch.device, dtype: torch.dtype) -> Piece:
+    region, values = piece
+    if values.device != device and isinstance(region, Cells):
+        region = region.cells(region.depth, device)
+    return Piece(region, values.to(device, dtype))
+
+
+def _alias(_: Any, gradient: RegionGradient) -> Tensor:
+    return RegionGradient(gradient, gradient._sum)
+
+
+def _copy(_: Any, gradient: RegionGradient, **options: Any) -> RegionGradient:
+    changes = {key: options[key] for key in ("dtype", "device") if options.get(key) is not None}
+    return RegionGradient(
+        gradient, _Sum([*gradient._sum.pieces], gradient._sum.is_merged), **changes
+    )
+
+
+def _blank(_: Any, gradient: RegionGradient, shape: Any, strides: Any, **__: Any) -> Any:
+    """Autograd copies a gradient by making a blank one and assigning to it."""
+    if tuple(shape) != gradient.shape:
+        return NotImplemented
+    return RegionGradient(gradient, _Sum([], is_merged=True), strides=strides)
+
+
+def _assign(_: Any, target: Tensor, source: Tensor, *__: Any) -> Any:
+    if not (isinstance(target, RegionGradient) and isinstance(source, RegionGradient)):
+        return NotImplemented
+    if target.shape != source.shape:
+        return NotImplemented
+    target._sum.pieces, target._sum.is_merged = source.pieces, True
+    return target
+
+
+def _add(op: Any, first: Tensor, second: Tensor, *, alpha: Any = 1) -> Any:
+    """Accumulation only. With any other `alpha` this is some optimizer's update."""
+    if alpha != 1 or not isinstance(second, Tensor) or first.shape != second.shape:
+        return NotImplemented
+    if op.overloadpacket is aten.add:
+        if first.is_sparse or _is_dense(second):
+            first, second = second, first
+        first = first.clone()
+    if isinstance(first, RegionGradient):
+        first.accumulate(pieces_of(second.clone() if _is_dense(second) else second))
+    else:
+        for piece in pieces_of(second):
+            piece.add_to(first)
+    return first
+
+
+def _is_dense(gradient: Tensor) -> bool:
+    return not (isinstance(gradient, RegionGradient) or gradient.is_sparse)
+
+
+def _are_numbers(operands: Iterable[Any]) -> bool:
+    return all(
+        not isinstance(operand, list | RegionGradient)
+        and (not isinstance(operand, Tensor) or operand.numel() == 1)
+        for operand in operands
+    )
+
+
+def _own_values(gradient: Tensor) -> list[Tensor]:
+    """Tensors to change in place, so as to change `gradient`."""
+    if not isinstance(gradient, RegionGradient):
+        return [gradient]
+    gradient._sum.pieces = [Piece(region, values.clone()) for region, values in gradient.pieces]
+    return [piece.values for piece in gradient._sum.pieces]
+
+
+def _change(op: Any, gradient: Tensor, *operands: Any) -> Any:
+    if not _are_numbers(operands):
+        return NotImplemented
+    for values in _own_values(gradient):
+        op(values, *operands)
+    return gradient
+
+
+def _change_each(op: Any, gradients: list[Tensor], *operands: Any) -> Any:
+    if not _are_numbers(operands):
+        return NotImplemented
+    if values := [each for gradient in gradients for each in _own_values(gradient)]:
+        op(values, *operands)
+    return None
+
+
+def _changed(op: Any, gradient: Tensor, *operands: Any) -> Any:
+    if not isinstance(gradient, RegionGradient) or not _are_numbers(operands):
+        return NotImplemented
+    pieces = [Piece(region, op(values, *operands)) for region, values in gradient.pieces]
+    return RegionGradient.of(gradient, pieces)
+
+
+def _empty(_: Any, gradient: Tensor) -> Tensor:
+    if not isinstance(gradient, RegionGradient):
+        return gradient.zero_()
+    gradient._sum.pieces = []
+    return gradient
+
+
+def _empty_each(op: Any, gradients: list[Tensor]) -> None:
+    for gradient in gradients:
+        _empty(op, gradient)
+
+
+def _norm(_: Any, gradient: Tensor, order: Any = 2, dim: Any = None, *rest: Any, **kw: Any) -> Any:
+    if not isinstance(gradient, RegionGradient):
+        return torch.linalg.vector_norm(gradient, order, **kw)
+    if dim or any(rest):
+        return NotImplemented
+    values = [piece.values.flatten() for piece in gradient.pieces]
+    nothing = torch.zeros(1, dtype=gradient.dtype, device=gradient.device)
+    joined = values[0] if len(values) == 1 else torch.cat(values or [nothing])
+    return torch.linalg.vector_norm(joined, 2 if order is None else order, **kw)
+
+
+def _norm_each(op: Any, gradients: list[Tensor], order: Any = 2, dtype: Any = None) -> list[Tensor]:
+    return [_norm(op, gradient, order, dtype=dtype) for gradient in gradients]
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    getattr(aten, name): handler
+    for names, handler in {
+        "detach alias": _alias,
+        "clone _to_copy": _copy,
+        "new_empty_strided": _blank,
+        "copy_": _assign,
+        "add add_": _add,
+        "mul div clamp": _changed,
+        "mul_ div_ clamp_ clamp_min_ clamp_max_": _change,
+        "_foreach_mul_ _foreach_div_ _foreach_clamp_min_ _foreach_clamp_max_": _change_each,
+        "_amp_foreach_non_finite_check_and_unscale_": _change_each,
+        "zero_": _empty,
+        "_foreach_zero_": _empty_each,
+        "linalg_vector_norm norm": _norm,
+        "_foreach_norm": _norm_each,
+    }.items()
+    for name in names.split()
+}

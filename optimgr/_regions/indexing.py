@@ -1,0 +1,173 @@
+"""From what torch accepts between brackets to a region. Every index is checked here."""
+
+import math
+import operator
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optimgr._errors import InvalidTypeError, InvalidValueError, OutOfRangeError
+from optimgr._regions.geometry import Cells, Region, Window
+
+_Item: TypeAlias = int | slice | EllipsisType | Tensor | list[int] | list[bool] | None
+Index: TypeAlias = _Item | tuple[_Item, ...]
+
+
+class Picked(NamedTuple):
+    """`tensor[index]` is `region.read(tensor).reshape(shape)`. Cells may repeat."""
+
+    region: Region
+    shape: tuple[int, ...]
+
+
+def pick(index: Index, shape: torch.Size, device: torch.device) -> Picked:
+    items = _by_dimension(index, shape, device)
+    cuts = [item for item in items if item is not None]
+    if not any(isinstance(item, Tensor) for item in cuts):
+        ranges = tuple(range(item, item + 1) if isinstance(item, int) else item for item in cuts)
+        sizes = (1 if item is None else len(item) for item in items if not isinstance(item, int))
+        return Picked(Window(shape, ranges), tuple(sizes))
+    depth = 1 + max(
+        dim
+        for dim, item in enumerate(cuts)
+        if not isinstance(item, range) or len(item) != shape[dim]
+    )
+    if depth == 1 and len(items) == len(cuts):
+        return Picked(Cells(shape, 1, cuts[0].flatten()), (*cuts[0].shape, *shape[1:]))
+    flat = _positions(items, shape, depth, device)
+    sizes = iter(shape[depth:])
+    rest = (1 if item is None else next(sizes) for item in items[_leading(items, depth) :])
+    return Picked(Cells(shape, depth, flat.flatten()), (*flat.shape, *rest))
+
+
+def positions_along(index: Any, size: int, device: torch.device) -> Tensor:
+    """The positions that a mask, indices or a slice pick out of `size`, in order."""
+    region, shape = pick((index,), torch.Size([size]), device)
+    if len(shape) > 1:
+        raise InvalidValueError(f"expected a mask or indices of one dimension, not {len(shape)}.")
+    return region.cells(1, device).flat
+
+
+def _by_dimension(index: Index, shape: torch.Size, device: torch.device) -> list[Any]:
+    """One checked int, range or tensor for each dimension, and None for each new one."""
+    items = [_converted(item) for item in (index if isinstance(index, tuple) else (index,))]
+    spans = [
+        0 if item is None or item is ... else item.ndim if _is_mask(item) else 1 for item in items
+    ]
+    if sum(spans) > len(shape):
+        raise OutOfRangeError(f"the index has {sum(spans)} dimensions, the tensor {len(shape)}.")
+    ellipses = sum(item is ... for item in items)
+    if ellipses > 1:
+        raise InvalidValueError("an index can hold only one `...`.")
+    checked: list[Any] = []
+    dim = 0
+    for item in items if ellipses else [*items, ...]:
+        if item is None:
+            checked.append(None)
+            continue
+        if item is ...:
+            new = list(map(range, shape[dim : dim + len(shape) - sum(spans)]))
+        elif _is_mask(item):
+            if item.shape != shape[dim : dim + item.ndim]:
+                raise OutOfRangeError(
+                    f"the mask has shape {tuple(item.shape)}, where the tensor has "
+                    f"{tuple(shape[dim : dim + item.ndim])}."
+                )
+            new = list(item.to(device).nonzero(as_tuple=True))
+        else:
+            new = [_within(item, shape[dim], dim, device)]
+        checked += new
+        dim += len(new)
+    return checked
+
+
+def _converted(item: Any) -> Any:
+    if isinstance(item, list | tuple | range | np.ndarray):
+        # torch reads a list of lists as a tuple in some versions and as a tensor in others.
+        if isinstance(item, list) and item and isinstance(item[0], list | tuple):
+            raise InvalidTypeError("a list of lists is ambiguous. Pass a tuple or a tensor.")
+        try:
+            item = torch.tensor(np.ascontiguousarray(item) if len(item) else np.zeros(0, np.int64))
+        except (TypeError, ValueError) as error:
+            raise InvalidTypeError("a list of indices must hold integers or booleans.") from error
+    if isinstance(item, Tensor):
+        if item.is_floating_point() or item.is_complex():
+            raise InvalidTypeError(f"indices must be integers or booleans, not {item.dtype}.")
+        if item.ndim:
+            return item
+        item = item.item()
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    if isinstance(item, bool | np.bool_) or not hasattr(item, "__index__"):
+        raise InvalidTypeError(
+            f"an index holds ints, slices, `...`, tensors, lists and masks, not {item!r:.40}."
+        )
+    return operator.index(item)
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
+
+
+def _within(item: int | slice | Tensor, size: int, dim: int, device: torch.device) -> Any:
+    """`item` with no negative position. A tensor is copied, since its owner may change it."""
+    if isinstance(item, slice):
+        try:
+            picked = range(size)[item]
+        except (TypeError, ValueError) as error:
+            raise InvalidValueError(f"{item} is no valid slice: {error}.") from error
+        if picked.step < 0:
+            raise InvalidValueError("the step of a slice must be positive.")
+        return picked if len(picked) > 1 else range(picked.start, picked.start + len(picked))
+    if isinstance(item, int):
+        low = high = item
+    else:
+        item = item.to(device, torch.int64, copy=True)
+        if not item.numel():
+            return item
+        low, high = map(int, item.aminmax())
+    if low < -size or high >= size:
+        raise OutOfRangeError(
+            f"index {high if high >= size else low} is out of range for dimension {dim}, "
+            f"of size {size}."
+        )
+    return item % size if low < 0 else item
+
+
+def _leading(items: list[Any], depth: int) -> int:
+    """How many items it takes to reach `depth` dimensions."""
+    return [place for place, item in enumerate(items) if item is not None][depth - 1] + 1
+
+
+def _positions(items: list[Any], shape: torch.Size, depth: int, device: torch.device) -> Tensor:
+    """The row-major position of each picked cell, arranged as torch arranges its result.
+
+    Each dimension's share is looked up by torch itself, in an expanded stand-in that has only the
+    picked positions, so nothing of the tensor's size is made.
+    """
+    items = items[: _leading(items, depth)]
+    try:
+        torch.broadcast_shapes(*(item.shape for item in items if isinstance(item, Tensor)))
+    except RuntimeError as error:
+        raise OutOfRangeError(f"the index tensors do not broadcast: {error}") from error
+    places = [place for place, item in enumerate(items) if item is not None]
+    sizes = [len(items[place]) if isinstance(items[place], range) else 1 for place in places]
+    neutral = [
+        slice(None) if isinstance(item, range) else None if item is None else item * 0
+        for item in items
+    ]
+    flat = torch.zeros((), dtype=torch.int64, device=device)
+    for dim, place in enumerate(places):
+        item, index = items[place], list(neutral)
+        if isinstance(item, Tensor):
+            index[place] = torch.arange(item.numel(), device=device).view(item.shape)
+        elif isinstance(item, range):
+            item = item.start + item.step * torch.arange(len(item), device=device)
+        share = torch.as_tensor(item, device=device).flatten() * math.prod(shape[dim + 1 : depth])
+        along = [len(share) if other == dim else 1 for other in range(depth)]
+        stand_in = share.view(along).expand([*sizes[:dim], len(share), *sizes[dim + 1 :]])
+        flat = flat + stand_in[tuple(index)]
+    return flat

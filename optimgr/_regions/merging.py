@@ -1,0 +1,124 @@
+"""Turning pieces that may overlap into pieces that do not."""
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from optimgr._regions.geometry import Cells, Piece, Region, Window
+
+_MOST_WINDOWS = 256  # Cutting compares every pair. Beyond this many, sorting cells is cheaper.
+
+
+def merged(pieces: Sequence[Piece]) -> list[Piece]:
+    """The same sum, with each element in at most one piece."""
+    pieces = [piece for piece in pieces if not piece.region.is_empty]
+    windows = [region for region, _ in pieces if isinstance(region, Window)]
+    if len(windows) == len(pieces) <= 1:
+        return pieces
+    depth = max(piece.region.depth for piece in pieces)
+    if whole := [piece for piece in pieces if piece.region.depth == 0]:
+        total = whole[0].values.reshape(whole[0].region.shape).clone()
+        for piece in merged([piece for piece in pieces if piece is not whole[0]]):
+            piece.add_to(total)
+        return [Piece(Window.whole(total.shape), total)]
+    solid = all(picked.step == 1 for window in windows for picked in window.ranges)
+    if len(windows) == len(pieces) <= _MOST_WINDOWS and solid and depth > 1:
+        return _cut(windows, [piece.values for piece in pieces])
+    cells, values = zip(*(piece.as_cells(depth) for piece in pieces), strict=True)
+    flat, order = _joined([each.flat for each in cells]).sort(stable=True)
+    first = torch.ones_like(flat, dtype=torch.bool)
+    torch.ne(flat[1:], flat[:-1], out=first[1:])
+    leads, repeats = first.nonzero().flatten(), (~first).nonzero().flatten()
+    joined = _joined(values)
+    sums = joined.index_select(0, order[leads])
+    if len(repeats):
+        owners = repeats - torch.arange(1, len(repeats) + 1, device=flat.device)
+        sums.index_add_(0, owners, joined.index_select(0, order[repeats]))
+    return [Piece(Cells(cells[0].shape, depth, flat[leads]), sums)]
+
+
+def union(regions: Sequence[Region], device: torch.device) -> list[Region]:
+    """The same elements, each in at most one region."""
+    nothing = torch.zeros((), dtype=torch.bool, device=device)
+    return [piece.region for piece in merged([Piece(r, nothing.expand(r.extent)) for r in regions])]
+
+
+def within(pieces: Sequence[Piece], regions: Sequence[Region]) -> list[Piece]:
+    """What lies in any of `regions`, of pieces that do not overlap."""
+    if not pieces or not regions:
+        return []
+    device = pieces[0].values.device
+    if pieces[0].region.depth == 0:
+        dense = pieces[0].values
+        return [Piece(region, region.read(dense)) for region in union(regions, device)]
+    depth = max(region.depth for region in (*regions, *(piece.region for piece in pieces)))
+    allowed = _joined([region.cells(depth, device).flat for region in regions])
+    listed = (piece.as_cells(depth) for piece in pieces)
+    return _filtered([(cells, values, torch.isin(cells.flat, allowed)) for cells, values in listed])
+
+
+def outside(pieces: Sequence[Piece], excluded: Tensor) -> list[Piece]:
+    """What lies where the boolean grid `excluded` is False."""
+    clear, mixed = [], []
+    for piece in pieces:
+        shape, depth = piece.region.shape, max(piece.region.depth, excluded.ndim)
+        grid = excluded.view(*excluded.shape, *[1] * (depth - excluded.ndim)).expand(shape[:depth])
+        if (hit := piece.region.read(grid)).any():
+            mixed.append((*piece.as_cells(depth), ~hit.flatten()))
+        else:
+            clear.append(piece)
+    return clear + _filtered(mixed)
+
+
+def _filtered(listed: Sequence[tuple[Cells, Tensor, Tensor]]) -> list[Piece]:
+    pieces = [
+        Piece(attrs.evolve(cells, flat=cells.flat[keep]), values[keep])
+        for cells, values, keep in listed
+    ]
+    return [piece for piece in pieces if not piece.region.is_empty]
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
+
+
+def _cut(windows: list[Window], values: list[Tensor]) -> list[Piece]:
+    """Each window keeps what no earlier one covers, and takes in what later ones add there."""
+    pieces = []
+    for number, window in enumerate(windows):
+        total, remains = values[number], [window]
+        for other, theirs in zip(windows[number + 1 :], values[number + 1 :], strict=True):
+            if common := _common(window, other):
+                total = total.clone() if total is values[number] else total
+                _inside(common, window).read(total).add_(_inside(common, other).read(theirs))
+        for earlier in windows[:number]:
+            if _common(window, earlier):
+                remains = [rest for box in remains for rest in _without(box, earlier)]
+        pieces += [Piece(box, _inside(box, window).read(total)) for box in remains]
+    return pieces
+
+
+def _common(first: Window, second: Window) -> Window | None:
+    ranges = tuple(
+        range(max(a.start, b.start), min(a.stop, b.stop))
+        for a, b in zip(first.ranges, second.ranges, strict=True)
+    )
+    return Window(first.shape, ranges) if all(ranges) else None
+
+
+def _inside(box: Window, window: Window) -> Window:
+    """`box` counted from the corner of `window`."""
+    pairs = zip(box.ranges, window.ranges, strict=True)
+    ranges = tuple(range(a.start - b.start, a.stop - b.start) for a, b in pairs)
+    return Window(torch.Size(window.extent), ranges)
+
+
+def _without(box: Window, hole: Window) -> Iterator[Window]:
+    if (common := _common(box, hole)) is None:
+        yield box
+        return
+    for dim, (full, cut) in enumerate(zip(box.ranges, common.ranges, strict=True)):
+        for side in filter(None, (range(full.start, cut.start), range(cut.stop, full.stop))):
+            yield Window(box.shape, (*common.ranges[:dim], side, *box.ranges[dim + 1 :]))

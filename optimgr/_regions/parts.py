@@ -1,0 +1,116 @@
+"""`part(p)[index]`: values whose gradient has the size of the region."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError, OptimgrError
+from optimgr._kernels.layout import Layout
+from optimgr._regions.geometry import Cells, Piece, Window
+from optimgr._regions.gradient import RegionGradient, pieces_of
+from optimgr._regions.indexing import Index, pick
+from optimgr._regions.merging import merged
+from optimgr._torch_private import never_compiled, run_own_gradient_hooks, version_of
+
+
+def part(parameter: Tensor) -> "Parts":
+    """`part(p)[index]` has the values of `p[index]`, and trains that region at its own cost.
+
+    Its backward leaves in `p.grad` a gradient that holds only the region, which the next step of
+    an `OptimizerManager` applies to the region alone. Parts may overlap, repeat an index, be used
+    beside all of `p` and accumulate over several backward passes.
+
+    A part made from ints and slices is a view, and can be made once and reused until `p` is
+    resized or moved. Any other is a copy, valid until `p` next changes. Backward raises for a part
+    that has gone stale.
+    """
+    if not isinstance(parameter, Tensor):
+        raise InvalidTypeError(f"part takes a parameter, not {type(parameter).__name__}.")
+    if torch.nn.parameter.is_lazy(parameter) or Layout.of(parameter).strides is None:
+        raise InvalidTypeError(f"part takes a plain dense tensor, not this {type(parameter)}.")
+    if not (parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex())):
+        raise InvalidValueError(
+            "part takes a floating-point leaf tensor. Pass the parameter itself, then index."
+        )
+    return Parts(parameter)
+
+
+class Parts:
+    """Index it to get a part."""
+
+    __iter__ = None  # Python would otherwise iterate by indexing.
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._parameter = parameter
+
+    @never_compiled
+    def __getitem__(self, index: Index) -> Tensor:
+        parameter = self._parameter
+        try:
+            region, shape = pick(index, parameter.shape, parameter.device)
+        except OptimgrError as error:
+            what = f"a parameter of shape {tuple(parameter.shape)}"
+            raise type(error)(f"Cannot take that part of {what}: {error}") from None
+        if isinstance(region, Window):
+            return _view(parameter, region, shape)
+        copy: Tensor = _Lookup.apply(parameter, region, shape)
+        return copy
+
+
+def _view(parameter: Tensor, window: Window, shape: tuple[int, ...]) -> Tensor:
+    """A leaf of its own, since a view that comes out of a custom Function dies with a step."""
+    made_from = _whereabouts(parameter)
+
+    def hand_over(leaf: Tensor) -> None:
+        values, leaf.grad = leaf.grad, None
+        if _whereabouts(parameter) != made_from:
+            raise _stale("was resized, moved or converted")
+        if parameter.requires_grad and values is not None and not window.is_empty:
+            _deposit(parameter, Piece(window, values.detach().reshape(window.extent)))
+
+    leaf = window.read(parameter.detach()).view(shape).detach()
+    if not leaf.is_inference():
+        leaf.requires_grad_().register_post_accumulate_grad_hook(hand_over)
+    return leaf
+
+
+def _deposit(parameter: Tensor, piece: Piece) -> None:
+    held = parameter.grad
+    if held is None or held.is_sparse:
+        earlier = [] if held is None else pieces_of(held)
+        parameter.grad = held = RegionGradient.of(parameter, earlier)
+    if isinstance(held, RegionGradient):
+        held.accumulate([piece])
+    else:
+        piece.add_to(held)
+    run_own_gradient_hooks(parameter)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, cells: Cells, shape: tuple[int, ...]) -> Tensor:
+        ctx.parameter, ctx.cells = parameter, cells
+        ctx.made_from = _whereabouts(parameter), version_of(parameter)
+        return cells.read(parameter).reshape(shape).detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        parameter, cells = ctx.parameter, ctx.cells
+        if (_whereabouts(parameter), version_of(parameter)) != ctx.made_from:
+            raise _stale("was stepped, resized or otherwise changed")
+        # Merging also copies the values, which autograd may still be using elsewhere.
+        pieces = merged([Piece(cells, gradient.to_dense().reshape(cells.extent))])
+        return RegionGradient.of(parameter, pieces), None, None
+
+
+def _whereabouts(parameter: Tensor) -> tuple[Layout, int]:
+    return Layout.of(parameter), parameter.data_ptr()
+
+
+def _stale(cause: str) -> ConflictError:
+    return ConflictError(
+        f"This part is stale: its parameter {cause} after it was made. Take it again with "
+        "optimgr.part(p)[index]."
+    )
