@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+import attrs
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder
 from torch import Tensor
@@ -12,6 +13,7 @@ from optimgr._errors import ConflictError
 from optimgr._manager import OptimizerManager
 from optimgr.lightning import _metrics, _modes, _shapes, _strategies
 from optimgr.lightning._plan import Plan
+from optimgr.lightning._plateaus import Plateaus
 from optimgr.lightning._rehearsal import rehearse
 from optimgr.lightning._takeover import Takeover
 
@@ -49,7 +51,7 @@ class OptimizerManagerCallback(Callback):
     ) -> None:
         options = {"backend": backend, "track_grads": track_grads, "auto_compact": auto_compact}
         self._options = {key: value for key, value in options.items() if value is not None}
-        self._plan = Plan(plan)
+        self._plan, self._plateaus = Plan(plan), Plateaus()
         self._takeover: Takeover | None = None
         self._shape_hook: RemovableHandle | None = None
         self._held_before_validation: _modes.Held | None = None
@@ -84,6 +86,7 @@ class OptimizerManagerCallback(Callback):
                 self._takeover.undo()
             self._takeover, self._held_before_validation = None, None
             self._plan.continue_after([])
+            self._plateaus = Plateaus()
             # First, so that every other callback finds the managers in place and the plan current.
             trainer.callbacks = [self, *(c for c in trainer.callbacks if c is not self)]  # type: ignore[attr-defined]
         self._shape_hook = _shapes.expect_resized_weights(pl_module)
@@ -131,6 +134,10 @@ class OptimizerManagerCallback(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._mend_modes()
+        self._plateaus.note_end_of_epoch(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._plateaus.catch_up(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit":
@@ -143,12 +150,18 @@ class OptimizerManagerCallback(Callback):
         return "OptimizerManagerCallback"  # Not the class's name, which a subclass would change.
 
     def state_dict(self) -> dict[str, Any]:
-        return {"done": list(self._plan.done)}
+        if self._takeover is not None:
+            self._plateaus.note_metrics(self._takeover.module.trainer)
+        return {"done": list(self._plan.done), "plateaus": attrs.asdict(self._plateaus)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._plan.continue_after(state_dict["done"])
+        self._plateaus = Plateaus(**state_dict["plateaus"])
+
+    # Shared by several hooks
 
     def _run_what_is_due(self, trainer: Trainer) -> None:
+        self._plateaus.catch_up(trainer)  # First: it belongs to the epoch before.
         for entry in self._plan.due(trainer):
             before = self._managed()
             self._plan.run(entry, self.managers)

@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch.utils.hooks import RemovableHandle
 
-import optimgr
+from optimgr._operations.checkpoints import match_shapes
 
 
 def expect_resized_weights(module: LightningModule) -> RemovableHandle:
@@ -18,4 +18,4 @@ def expect_resized_weights(module: LightningModule) -> RemovableHandle:
 def _match_shapes(module: LightningModule, weights: Mapping[str, Any], *_: Any) -> None:
     # Weights that the user's own code loads keep torch's check of their shapes.
     if module._trainer is not None and module._trainer.ckpt_path is not None:
-        optimgr.match_shapes(module, weights)
+        match_shapes(module, weights)
