@@ -3,8 +3,17 @@
 from optimgr._detached import detached
 from optimgr._errors import OptimgrError
 from optimgr._manager import OptimizerManager
+from optimgr._operations.checkpoints import match_shapes
 from optimgr._regions.parts import part
 from optimgr._registry.groups import Group
 from optimgr._schemas import register_optimizer
 
-__all__ = ["Group", "OptimgrError", "OptimizerManager", "detached", "part", "register_optimizer"]
+__all__ = [
+    "Group",
+    "OptimgrError",
+    "OptimizerManager",
+    "detached",
+    "match_shapes",
+    "part",
+    "register_optimizer",
+]

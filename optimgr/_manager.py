@@ -352,14 +352,21 @@ class OptimizerManager(Optimizer):
         return checkpoints.save(self._current, self)
 
     def load_state_dict(  # type: ignore[override]
-        self, saved: dict[str, Any], *, strict: bool = True, by_position: bool = False
+        self,
+        saved: dict[str, Any] | None = None,
+        *,
+        strict: bool = True,
+        by_position: bool = False,
+        state_dict: dict[str, Any] | None = None,
     ) -> LoadResult:
         """Rebuild membership, groups, freezing and state from a checkpoint, or from a stock one.
 
         It matches by name, checks shapes, keeps dtypes and copies. Parameter values are not in it.
         Load the schedulers' own state afterwards. With `strict=False` it loads what fits and
         returns what did not. `by_position=True` vouches for the order where names are missing.
+        `state_dict` is torch's name for `saved`.
         """
+        saved = state_dict if saved is None else saved
         return checkpoints.load(self._current, self, saved, strict=strict, by_position=by_position)
 
     def unwrap(self, *, force: bool = False) -> Optimizer:

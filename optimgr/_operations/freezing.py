@@ -59,14 +59,23 @@ def freeze_except(
 
 def freeze_slots(core: Core, slots: Ints, state: str = "keep") -> None:
     if state == "offload":  # First, as it needs memory.
-        for slot in slots.tolist():
-            core.store.offload(slot)
+        _offload(core, slots)
     for tensor in core.registry.tensors_at(slots):
         tensor.requires_grad_(False)
         tensor.grad = None
     core.registry.columns.frozen[slots] = True
     if state == "drop":
         core.store.drop(slots)
+
+
+def _offload(core: Core, slots: Ints) -> None:
+    try:
+        for slot in slots.tolist():
+            core.store.offload(slot)
+    except BaseException:
+        for slot in slots[~core.registry.columns.frozen[slots]].tolist():
+            core.store.bring_back(slot)
+        raise
 
 
 def thaw(
@@ -91,10 +100,9 @@ def thaw(
     else:
         membership.take_in(core, placement, record, new, selection.given)
     membership.relocate(core, moves)
-    if core.holds:
-        core.holds.release_owners(selection.found)
-        for layer in targets.covered_modules(core, selection):
-            core.holds.release(layer)
+    core.holds.release_owners(selection.found)
+    for layer in targets.covered_modules(core, selection):
+        core.holds.release(layer)
 
 
 def thawable(core: Core, target: "Target | None") -> Selection:

@@ -102,6 +102,11 @@ class Cells:
 Region: TypeAlias = Window | Cells
 
 
+def padded(grid: Tensor, depth: int) -> Tensor:
+    """A view of a grid with trailing dimensions of size 1, so that it broadcasts to `depth`."""
+    return grid.view([*grid.shape, *[1] * (depth - grid.ndim)])
+
+
 class Piece(NamedTuple):
     """A region, and values shaped like its `extent`. The values are never changed in place."""
 

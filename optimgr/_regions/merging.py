@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from optimgr._regions.geometry import Cells, Piece, Region, Window
+from optimgr._regions.geometry import Cells, Piece, Region, Window, padded
 
 _MOST_WINDOWS = 256  # Cutting compares every pair. Beyond this many, sorting cells is cheaper.
 
@@ -64,7 +64,7 @@ def outside(pieces: Sequence[Piece], excluded: Tensor) -> list[Piece]:
     clear, mixed = [], []
     for piece in pieces:
         shape, depth = piece.region.shape, max(piece.region.depth, excluded.ndim)
-        grid = excluded.view(*excluded.shape, *[1] * (depth - excluded.ndim)).expand(shape[:depth])
+        grid = padded(excluded, depth).expand(shape[:depth])
         if (hit := piece.region.read(grid)).any():
             mixed.append((*piece.as_cells(depth), ~hit.flatten()))
         else:

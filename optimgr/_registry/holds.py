@@ -1,6 +1,6 @@
 """Normalisation layers that act as in eval mode, whatever `model.train()` says."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ class _HeldTrain:
     """
 
     def __init__(self, layer: nn.Module, parent: nn.Module | None) -> None:
-        self.layer, self.parent, self.holders = layer, parent, 0
+        self.layer, self.parent = layer, parent
         self(layer.training)
 
     def __call__(self, mode: bool = True) -> nn.Module:
@@ -36,44 +36,38 @@ class _HeldTrain:
 
 
 class Holds:
-    """The layers that one manager holds, each with its parent where that is known."""
+    """The layers that one manager has held. As with `requires_grad`, any manager can undo that."""
 
     def __init__(self) -> None:
-        self._parents: dict[nn.Module, nn.Module | None] = {}
+        self._holds: dict[nn.Module, _HeldTrain] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"held": [(layer, up, _hold_on(layer).mode()) for layer, up in self.items()]}
+        return {"held": [(layer, up, self._holds[layer].mode()) for layer, up in self.items()]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._parents = {}
+        self._holds = {}
         for layer, parent, mode in state["held"]:
             self.hold(layer, parent)
             layer.train(mode)
 
     def __contains__(self, layer: nn.Module) -> bool:
-        return layer in self._parents
+        return layer in self._holds and self._holds[layer] is _hold_on(layer)
 
     def __len__(self) -> int:
-        return len(self._parents)
+        return sum(map(self.__contains__, self._holds))
 
-    def items(self) -> Iterator[tuple[nn.Module, nn.Module | None]]:
-        return iter(list(self._parents.items()))
+    def items(self) -> list[tuple[nn.Module, nn.Module | None]]:
+        """Each layer, with its parent where that is known."""
+        return [(layer, hold.parent) for layer, hold in self._holds.items() if layer in self]
 
     def hold(self, layer: nn.Module, parent: nn.Module | None) -> None:
-        if layer not in self._parents:
-            if not isinstance(vars(layer).get("train"), _HeldTrain):
-                vars(layer)["train"] = _HeldTrain(layer, parent)
-            _hold_on(layer).holders += 1
-            self._parents[layer] = parent
+        self._holds[layer] = vars(layer)["train"] = _hold_on(layer) or _HeldTrain(layer, parent)
 
     def release(self, layer: nn.Module) -> None:
-        if layer in self._parents:
-            del self._parents[layer]
-            hold = _hold_on(layer)
-            hold.holders -= 1
-            if not hold.holders:
-                del vars(layer)["train"]
-                layer.train(hold.mode())
+        self._holds.pop(layer, None)
+        if hold := _hold_on(layer):
+            del vars(layer)["train"]
+            layer.train(hold.mode())
 
     def release_owners(self, ids: Container[int]) -> None:
         """Release each layer that has a parameter with one of these ids."""
@@ -82,6 +76,6 @@ class Holds:
                 self.release(layer)
 
 
-def _hold_on(layer: nn.Module) -> _HeldTrain:
-    hold: _HeldTrain = vars(layer)["train"]
-    return hold
+def _hold_on(layer: nn.Module) -> _HeldTrain | None:
+    hold = vars(layer).get("train")
+    return hold if isinstance(hold, _HeldTrain) else None

@@ -11,7 +11,7 @@ from optimgr._columns import Ints
 from optimgr._errors import ConflictError
 from optimgr._kernels.tables import COUNT, FRESH, STATE, STEP
 from optimgr._registry.registry import Registry
-from optimgr._state import entries
+from optimgr._state import counting, entries
 from optimgr._state.packing import Entry
 from optimgr._state.store import StateStore
 
@@ -45,10 +45,9 @@ def bound(
     if len(fresh):
         packer.commit(slots[fresh], blocks[fresh], planes[fresh], 1)
     columns.clock[slots] = spans[STEP]
-    for slot, change in zip(slots[loose].tolist(), changes, strict=True):
-        entry = store.update(slot, change)
-        if store.schema.counts_steps:
-            entry["step"] += 1
+    stepped = list(map(store.update, slots[loose].tolist(), changes))
+    if stepped and store.schema.counts_steps:
+        counting.tick(stepped, spans[STEP, loose].tolist())
 
 
 def lacking(store: StateStore, registry: Registry, slot: int) -> Entry:
@@ -95,6 +94,6 @@ def _sort_out(
 
 def _steps_taken(store: StateStore, entry: Entry) -> int:
     if store.schema.counts_steps:
-        return int(entry.get("step", 0))
+        return counting.steps_in(entry)
     # SGD counts nothing, but its first step, which makes the buffer, is unlike the rest.
     return int(any(entry.get(plane.key) is not None for plane in store.schema.planes))

@@ -10,6 +10,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from optimgr._regions.geometry import padded
 from optimgr._state.entries import cloned
 from optimgr._state.packing import Entry
 
@@ -18,8 +19,7 @@ def deepened(grid: Tensor, shape: torch.Size, depth: int) -> Tensor:
     """`grid`, or a copy of it that has at least `depth` dimensions of `shape`."""
     if grid.ndim >= depth:
         return grid
-    padded = grid.reshape(*grid.shape, *[1] * (depth - grid.ndim))
-    return padded.expand(shape[:depth]).clone(memory_format=torch.contiguous_format)
+    return padded(grid, depth).expand(shape[:depth]).clone(memory_format=torch.contiguous_format)
 
 
 @attrs.define(eq=False)

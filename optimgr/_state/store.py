@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from optimgr._arena import ledger
 from optimgr._columns import Ints, split_by
 from optimgr._kernels.backends import Backends
-from optimgr._kernels.layout import PLAIN_TYPES, Layout
+from optimgr._kernels.layout import Layout
 from optimgr._registry.registry import Registry
 from optimgr._schemas import Schema, new_step, schema_for
 from optimgr._state import entries
@@ -179,7 +179,8 @@ class StateStore:
         clocks = self.clocks(slot)
         entry.update(entries.missing(entry, tensor, group, schema))
         if group.get("fused") or group.get("capturable"):
-            entry["step"] = new_step(float(entry["step"]), group, tensor.device)
+            # `to` keeps a tensor that is right already, which a captured graph may write to.
+            entry["step"] = torch.as_tensor(entry["step"]).to(new_step(0, group, tensor.device))
             entry.update({key: entry[key].to(tensor.device) for key in schema.scalars})
         if clocks is not None:
             clocks.attach(entry)
@@ -188,11 +189,12 @@ class StateStore:
         if self._registry.tensors[slot].is_cpu:
             return
         entry = self.entry(slot)
-        away = {
-            key: torch.empty_like(value, device="cpu", pin_memory=value.is_cuda).copy_(value)
-            for key, value in entry.items()
-            if type(value) in PLAIN_TYPES and value.ndim and not (value.is_cpu or value.is_sparse)
-        }
+        with torch.inference_mode(False):
+            away = {
+                key: torch.empty_like(value, device="cpu", pin_memory=value.is_cuda).copy_(value)
+                for key, value in entry.items()
+                if type(value) is Tensor and value.ndim and not (value.is_cpu or value.is_sparse)
+            }
         entry.update(away)
         self.packer.release(np.array([slot]))
         self._offloaded.setdefault(slot, []).extend(away)
@@ -200,7 +202,8 @@ class StateStore:
     def bring_back(self, slot: int) -> None:
         if keys := self._offloaded.get(slot):
             entry, device = self.entry(slot), self._registry.tensors[slot].device
-            back = {key: entry[key].to(device, non_blocking=True) for key in keys if key in entry}
+            with torch.inference_mode(False):
+                back = {k: entry[k].to(device, non_blocking=True) for k in keys if k in entry}
             entry.update(back)
         self._offloaded.pop(slot, None)
 
@@ -274,7 +277,7 @@ class StateStore:
         """Returns the bytes moved."""
         self._recall(list(self.packer.loans))
         moved = self.packer.arena.compact(max_bytes)
-        if self.schema.declared:
+        if self.schema.declared and not self._backends.captured:
             budget = None if max_bytes is None else max_bytes - moved
             moved += self._gatherer.gather(self._entries_to_gather(), budget)
         return moved

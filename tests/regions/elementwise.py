@@ -89,7 +89,7 @@ class Elementwise:
         self.elements = np.concatenate([self.elements, new], dim)
 
     def prune(self, keep, dim=0):
-        self.elements = self.elements.take(np.array(keep, np.int64), dim)
+        self.elements = self.elements.take([int(each) for each in keep], dim)
 
     def check(self, manager, param, *, exact=False):
         """Values, state where an element has any, and the step count that the manager shows."""

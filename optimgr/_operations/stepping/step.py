@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from optimgr._errors import ConflictError
-from optimgr._operations import surgery
+from optimgr._operations import freezing, surgery
 from optimgr._operations.core import Core
 from optimgr._operations.stepping import (
     cohorts,
@@ -49,6 +49,8 @@ def before_own_step(core: Core) -> None:
         return
     slots, tensors = surgery.roster(surgery.catch_up(core))
     layouts.check(core, slots, tensors)
+    flipped = core.registry.columns.frozen[slots] & ~core.registry.frozen_now(slots)
+    freezing.thaw_slots(core, slots[flipped])
     remedy = "the wrapped optimizer's own step() would get that wrong. Call the manager's step()."
     refuse_regions(core, remedy)
     flagged = core.registry.columns.regional[slots].tolist()

@@ -50,8 +50,8 @@ def all_regional(core: Core, found: Found) -> Mask:
         if grad.shape != tensor.shape:
             raise ConflictError(
                 f"The gradient of {core.registry.describe(tensor)} has shape {tuple(grad.shape)}, "
-                f"not {tuple(tensor.shape)}: it comes from a loss that was computed before a "
-                "resize. Call zero_grad(), and compute the loss again."
+                f"not {tuple(tensor.shape)}: it is from before the shape changed. "
+                "Call zero_grad(), and compute the loss again."
             )
         if type(grad) is not Tensor or grad.is_sparse:
             regional[i] = is_regional(core, int(found.slots[i]), grad)

@@ -1,0 +1,34 @@
+"""The step counts of loose state, read without waiting for a device.
+
+A fused optimizer keeps each count on its parameter's device. What was last written there is
+remembered with the tensor's version, which any other write changes.
+"""
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from optimgr._state.packing import Entry
+from optimgr._torch_private import version_of
+
+_written = WeakTensorKeyDictionary()
+
+
+def steps_in(entry: Entry) -> int:
+    step = entry.get("step", 0)
+    if isinstance(step, Tensor) and not step.is_cpu:
+        version, count = _written.get(step, (None, 0))
+        if version == version_of(step):
+            return int(count)
+    return int(step)
+
+
+def tick(entries: list[Entry], counts: list[int]) -> None:
+    """Add one to each entry's count, which makes it the matching one of `counts`."""
+    if tensors := [entry["step"] for entry in entries if isinstance(entry["step"], Tensor)]:
+        torch._foreach_add_(tensors, 1)
+    for entry, count in zip(entries, counts, strict=True):
+        if not isinstance(step := entry["step"], Tensor):
+            entry["step"] += 1
+        elif not step.is_cpu:
+            _written[step] = version_of(step), count
