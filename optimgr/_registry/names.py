@@ -24,7 +24,7 @@ class Names:
         self.last_seen: dict[int, str] = {}  # Where in the model each slot was last found.
         # Tensors left out on purpose, which `sync` must not take for new ones.
         self.outsiders: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        # Of tensors that were there at the start and are gone: a resumed run will have them again.
+        # Of removed tensors that a resumed run would otherwise manage again, or find unfrozen.
         self.departed: set[str] = set()
         self.issuer = uuid4().hex  # Tells the generated names of this manager from another's.
 

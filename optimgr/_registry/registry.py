@@ -1,7 +1,7 @@
 """Identity to slot, and the facts about each slot in columns."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from typing import Any, cast
 
 import numpy as np
@@ -197,7 +197,9 @@ class Registry:
     def evict(self, slots: Ints) -> None:
         """Vacate slots that no list holds any more."""
         vacated, tensors = slots.tolist(), self.tensors_at(slots)
-        self.names.note_departure(slots[self.columns.serial[slots] < self.founders].tolist())
+        founding = (self.columns.serial[slots] < self.founders).tolist()
+        notable = (was or not t.requires_grad for was, t in zip(founding, tensors, strict=True))
+        self.names.note_departure(list(compress(vacated, notable)))
         self.names.forget(vacated, tensors)
         for slot, tensor in zip(vacated, tensors, strict=True):
             del self._slots[id(tensor)]

@@ -146,7 +146,7 @@ def outline(value: Any) -> str:
 
 def total_steps(entries: Iterable[Any]) -> float:
     """The sum of all step counts. It shows whether anything has trained since a save."""
-    counts = (entry.get("step") for entry in entries if isinstance(entry, Mapping))
+    counts = (entry.get("step", 0) for entry in entries if isinstance(entry, Mapping))
     return sum((float(count) for count in counts if is_count(count)), 0.0)
 
 

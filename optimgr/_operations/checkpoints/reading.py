@@ -50,15 +50,14 @@ def read(saved: Mapping[str, Any], *, strict: bool) -> Checkpoint:
     checkpoint = Checkpoint(
         metadata=metadata,
         names=metadata.names if metadata else ids if renamed else _param_names(groups),
-        # A distributed checkpoint turns every key into a string.
-        entries=[state.pop(key if key in state else str(key), {}) for key in ids],
+        entries=[_pop_entry(state, key) for key in ids],
         options=[_without(group, *MEMBER_KEYS, METADATA_KEY) for group in groups],
         sizes=[len(group["params"]) for group in groups],
         named=any("param_names" in group for group in groups),
         other_state=state,
         other_keys=_without(saved, "state", "param_groups", METADATA_KEY),
     )
-    _check_state(checkpoint)
+    _check_others(checkpoint)
     if metadata is not None and METADATA_KEY not in saved:
         _check_fresh(checkpoint, metadata)
     return checkpoint
@@ -80,6 +79,17 @@ def _state_of(saved: Mapping[str, Any], *, expected: bool) -> dict[Any, Any]:
     if not isinstance(state, Mapping):
         damaged("it has no dict 'state'")
     return dict(state)
+
+
+def _pop_entry(state: dict[Any, Any], key: int | str) -> dict[str, Any]:
+    """torch.distributed.checkpoint spells keys as strings.
+
+    Loading in place, it fills the tensors of `state[0]` and puts the numbers in `state["0"]`.
+    """
+    entry, spelt = state.pop(key, {}), state.pop(str(key), {})
+    if not (isinstance(entry, Mapping) and isinstance(spelt, Mapping)):
+        damaged(f"the state of parameter {key!r} is not a dict")
+    return {**entry, **spelt}
 
 
 def _metadata_of(
@@ -121,10 +131,7 @@ def _check_groups(metadata: Metadata, groups: list[Mapping[str, Any]], *, rename
             _incomplete(f"group {position} has lost {lost}", renamed)
 
 
-def _check_state(checkpoint: Checkpoint) -> None:
-    for position, entry in enumerate(checkpoint.entries):
-        if not isinstance(entry, Mapping):
-            damaged(f"the state of parameter {position} is not a dict")
+def _check_others(checkpoint: Checkpoint) -> None:
     for key in checkpoint.other_state:
         if isinstance(key, int):
             damaged(f"it has state for a parameter {key} that no group lists")

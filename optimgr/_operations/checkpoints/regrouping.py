@@ -12,6 +12,7 @@ from optimgr._operations import admission, membership
 from optimgr._operations import options as opts
 from optimgr._operations.checkpoints.fitting import Fit
 from optimgr._operations.checkpoints.reading import Checkpoint
+from optimgr._operations.checkpoints.records import to_plain
 from optimgr._operations.core import Core
 from optimgr._registry.groups import GroupRecord
 from optimgr._state.entries import cloned
@@ -107,7 +108,7 @@ def commit(core: Core, checkpoint: Checkpoint, fit: Fit, drafts: list[Draft]) ->
         table.labels_issued, table.last_start = metadata.labels_issued, cloned(metadata.last_start)
         registry.names.departed.update(metadata.departed)
         registry.membership_changed |= metadata.membership_changed
-        template = metadata.last_removed and attrs.asdict(metadata.last_removed, recurse=False)
+        template = to_plain(metadata.last_removed)
     core.schedules.rebuild([group.ancestor for group in drafts], template)
 
 
@@ -117,7 +118,7 @@ def _records_for(core: Core, drafts: list[Draft], checkpoint: Checkpoint) -> lis
     in_place = checkpoint.metadata is None or core.schema.couples_tensors
     spare = {i if in_place else record.name: record for i, record in enumerate(table.records)}
     records = [
-        spare.pop(i if in_place else group.name, None) or GroupRecord({}, {}, group.label)
+        spare.pop(i if in_place else group.name, GroupRecord({}, {}, group.label))
         for i, group in enumerate(drafts)
     ]
     for record in set(table.records).difference(records):

@@ -47,7 +47,7 @@ def stage(core: Core, checkpoint: Checkpoint, fit: Fit, drafts: list[Draft]) -> 
             dtype = metadata.kinds[metadata.kind_of[position]].dtype if metadata else None
             staged.loose[position] = StateCopy(
                 _placed(entry, tensor, group, schema, dtype),
-                grid and Clocks(grid.ticks, grid.scalars).copy(tensor.device),
+                Clocks(grid.ticks, grid.scalars).copy(tensor.device) if grid else None,
             )
     try:
         staged.packed.write()
