@@ -33,6 +33,14 @@ def step_without_hooks(optimizer: Optimizer, *args: Any) -> Any:
     return (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, *args)
 
 
+def has_patched_step(optimizer: Optimizer) -> bool:
+    """Whether someone other than a scheduler, which only takes note, has replaced its `step`."""
+    step = vars(optimizer).get("step")
+    return step is not None and not (
+        hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step
+    )
+
+
 def with_step_hooks(step: F) -> F:
     """`step(optimizer, ...)` inside the global step hooks, the optimizer's and a profiler range."""
     return cast(F, Optimizer.profile_hook_step(step))

@@ -108,8 +108,12 @@ def thaw(
 def thawable(core: Core, target: "Target | None") -> Selection:
     """The selection to thaw. Integer tensors are refused only if they are named one by one."""
     selection = targets.select(core, target)
-    if target is None or selection.modules:
-        selection.found = {key: p for key, p in selection.found.items() if admission.can_train(p)}
+    inside = {id(p) for module, _ in selection.modules for _, p in tree.parameters(module)}
+    selection.found = {
+        key: tensor
+        for key, tensor in selection.found.items()
+        if admission.can_train(tensor) or not (target is None or key in inside)
+    }
     if target is None:
         selection.modules += core.holds.items()
     return selection

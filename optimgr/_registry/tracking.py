@@ -8,14 +8,14 @@ from optimgr._torch_private import add_gradient_hook, gradient_hooks
 
 
 class Tracker:
-    """`pending` holds every watched tensor that has a gradient, and some that no longer do.
-
-    The tracker is also the key of its hooks, which is how a part finds them.
-    """
+    """`pending` holds every watched tensor that has a gradient, and some that no longer do."""
 
     def __init__(self) -> None:
         self.pending: set[Tensor] = set()
         self._report = self.pending.add
+
+    def __reduce__(self) -> tuple[type["Tracker"], tuple[()]]:
+        return Tracker, ()  # Copies of tensors come without hooks.
 
     def watch(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import filterfalse, islice
 from typing import Any
 
@@ -24,7 +25,8 @@ from optimgr._state.mapping import StateMapping
 from optimgr._state.packing import Entry, Packer
 from optimgr._torch_private import is_unobserved
 
-_RECALLS_PER_CALL = 64
+# One forgotten loan pins its whole chunk, so a call that frees much must look at many.
+_RECALLS_PER_CALL, _RECALLS_PER_DROP = 64, 8
 _PACKED_AT_ONCE = 4096  # Entries are let go batch by batch, so state is never held twice.
 
 
@@ -54,6 +56,7 @@ class StateStore:
         self._optimizer, self._registry, self._backends = optimizer, registry, backends
         self._clocks: dict[int, Clocks] = {}
         self._offloaded: dict[int, list[str]] = {}  # The keys that were sent to the host.
+        self._dropped = 0  # Slots, since the last `tidy`.
         self._start()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -211,6 +214,7 @@ class StateStore:
 
     def drop(self, slots: Ints) -> None:
         self.packer.release(slots)
+        self._dropped += len(slots)
         if self.loose or self._clocks or self._offloaded:
             for slot in slots.tolist():
                 self.loose.pop(self._registry.tensors[slot], None)
@@ -242,8 +246,9 @@ class StateStore:
             lane = layouts.lanes[index]
             found = [s for s in slots[picked].tolist() if self._registry.tensors[s] in self.loose]
             if found and lane is not None and self._backends.get(lane):
-                for start in range(0, len(found), _PACKED_AT_ONCE):
-                    self._pack(found[start : start + _PACKED_AT_ONCE], even_if_observed)
+                with suppress(torch.OutOfMemoryError, MemoryError):  # Loose state serves too.
+                    for start in range(0, len(found), _PACKED_AT_ONCE):
+                        self._pack(found[start : start + _PACKED_AT_ONCE], even_if_observed)
 
     def _pack(self, candidates: list[int], even_if_observed: bool) -> None:
         def planes_of(slot: int) -> int:
@@ -267,7 +272,8 @@ class StateStore:
     def tidy(self) -> None:
         """A portion of compaction, in proportion to what was freed since the last one."""
         loans = self.packer.loans
-        oldest = list(islice(loans, _RECALLS_PER_CALL))
+        oldest = list(islice(loans, _RECALLS_PER_CALL + _RECALLS_PER_DROP * self._dropped))
+        self._dropped = 0
         for slot in oldest:  # To the back of the queue, in case it is still held.
             loans[slot] = loans.pop(slot)
         self._recall(oldest)

@@ -26,18 +26,15 @@ def step(core: Core, found: Found) -> Any:
     return result
 
 
-def step_with_closure(core: Core, closure: Callable[[], Any], slots: Ints | None) -> Any:
-    """For optimizers that decide themselves when and how often to call `closure`."""
+def step_through(
+    core: Core, step: Callable[..., Any], closure: Callable[[], Any] | None, slots: Ints | None
+) -> Any:
+    """Call a `step` that decides itself when to run `closure`, and show it only `slots`."""
     if slots is None:
-        return step_without_hooks(core.optimizer, closure)
+        return step() if closure is None else step(closure)
     everyone = {key: _lists(record.options) for key, record in core.registry.groups.by_key.items()}
-
-    def closure_seeing_everyone() -> Any:
-        with listing(core, everyone):
-            return closure()
-
     with listing(core, members_of(core, slots)):
-        return step_without_hooks(core.optimizer, closure_seeing_everyone)
+        return step() if closure is None else step(listing(core, everyone)(closure))
 
 
 def members_of(core: Core, slots: Ints) -> dict[int, dict[str, list[Any]]]:

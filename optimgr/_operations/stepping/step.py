@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,12 @@ from optimgr._operations.stepping import (
 from optimgr._operations.stepping.gradients import Found
 from optimgr._regions.gradient import RegionGradient
 from optimgr._state.binding import bound
-from optimgr._torch_private import note_stepped, with_step_hooks
+from optimgr._torch_private import (
+    has_patched_step,
+    note_stepped,
+    step_without_hooks,
+    with_step_hooks,
+)
 
 Closure = Callable[[], Any]
 Only = list[torch.Tensor] | None
@@ -36,9 +42,17 @@ def step(core: Core, closure: Closure | None, only: Only) -> Any:
         return _step(core, closure, only)
 
     note_stepped(core.optimizer)
+    args = () if closure is None else (closure,)
+    # A patch calls the optimizer's own step, so all of the work has to go that way.
+    patched = has_patched_step(core.optimizer) and not core.stepping
+    if patched:
+        before_own_step(core)
     core.stepping = True
     try:
-        return with_step_hooks(body)(core.optimizer, *([] if closure is None else [closure]))
+        if patched:
+            slots = None if only is None else core.registry.slots_of(only)
+            return delegating.step_through(core, core.optimizer.step, closure, slots)
+        return with_step_hooks(body)(core.optimizer, *args)
     finally:
         core.stepping = False
 
@@ -93,7 +107,8 @@ def _step_around(core: Core, closure: Closure, only: Only) -> Any:
         return loss
 
     slots = None if only is None or core.schema.couples_tensors else core.registry.slots_of(only)
-    return delegating.step_with_closure(core, checked_closure, slots)
+    own_step = partial(step_without_hooks, core.optimizer)
+    return delegating.step_through(core, own_step, checked_closure, slots)
 
 
 def _update(core: Core, only: Only) -> Any:
