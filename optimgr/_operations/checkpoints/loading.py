@@ -1,7 +1,6 @@
 """Loading: first all that can be refused or run out of memory, then all that changes."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +27,7 @@ from optimgr._registry import model as tree
 
 
 def load(
-    core: Core, manager: Optimizer, saved: dict[str, Any], *, strict: bool, by_position: bool
+    core: Core, manager: Optimizer, saved: object, *, strict: bool, by_position: bool
 ) -> LoadResult:
     if not isinstance(saved, Mapping):
         raise InvalidTypeError(
