@@ -37,12 +37,12 @@ def overdue(ledger: Ledger, freed: int) -> Ints:
 def batches(ledger: Ledger, chunks: Ints, max_bytes: int | None) -> Iterator[tuple[int, Ints]]:
     """A pool and the blocks that fill one new chunk of it, until `chunks` are empty.
 
-    Old chunks empty in order, so the extra memory in use never exceeds one chunk and the unmoved
-    rest of another, which was there before.
+    A batch takes old chunks whole, and they go before the next begins, so the extra memory in use
+    never exceeds one chunk.
     """
     for pool, picked in split_by(ledger.chunks.pool[chunks]):
         ids = ledger.residents(chunks[picked])
-        ends = np.cumsum(ledger.blocks.size[ids], dtype=np.int64)
+        homes, ends = ledger.blocks.chunk[ids], np.cumsum(ledger.blocks.size[ids], dtype=np.int64)
         if max_bytes is not None:
             ends = ends[ends <= max_bytes]
             max_bytes -= int(ends[-1]) if len(ends) else 0
@@ -50,5 +50,7 @@ def batches(ledger: Ledger, chunks: Ints, max_bytes: int | None) -> Iterator[tup
         while start < len(ends):
             moved = ends[start - 1] if start else 0
             stop = int(np.searchsorted(ends, moved + ledger.largest_chunk(pool), side="right"))
+            if stop < len(ends) and homes[start] != homes[stop]:
+                stop = start + int(np.argmax(homes[start : stop + 1] == homes[stop]))
             yield pool, ids[start:stop]
             start = stop

@@ -63,7 +63,8 @@ class Ledger:
                         pool, int(sizes[done:].sum()), open_chunk
                     )
                 chunk, holes = self._holes[pool]
-                offsets = _fill(holes, sizes[done:])
+                most = int(self.chunks.capacity[chunk] // sizes[done:].min()) + 1
+                offsets = _fill(holes, sizes[done : done + most])
                 placed = slice(done, done + len(offsets))
                 self.record(ids[placed], chunk, offsets, sizes[placed])
                 done = placed.stop
@@ -141,7 +142,7 @@ class Ledger:
 def _fill(holes: list[list[int]], sizes: Ints) -> Ints:
     """Offsets for as many leading `sizes` as fit. Holes are used up from the end of the list."""
     offsets = []
-    for size in sizes[: CHUNK_BYTES // int(sizes.min())].tolist():
+    for size in sizes.tolist():
         while holes and holes[-1][1] - holes[-1][0] < size:
             holes.pop()
         if not holes:
