@@ -56,6 +56,15 @@ class Backends:
         """What can `locate` tensors faster than Python. It reads no values, so any device does."""
         return _numba_probe() if "triton" in self.loaded else self.loaded.get("numba")
 
+    def notice_capture(self) -> None:
+        """Give up the CUDA kernels if a graph is being captured.
+
+        A replay would repeat one table's step counts. Without a kernel nothing is packed either,
+        so the state that the graph uses stays where it is.
+        """
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            self.captured = True
+
     def route(self, lane: Lane) -> tuple[str | None, str]:
         """The backend that is meant for `lane`, without loading it, and why."""
         kind, what = lane.device.type, f"{lane.dtype} on {lane.device.type}"
@@ -78,12 +87,8 @@ class Backends:
 
     def get(self, lane: Lane, *, clocked: bool = False) -> Backend | None:
         """A backend that is ready to step `lane`, or None to use the optimizer's own code."""
-        if lane.device.type == "cuda":
-            # A replay would repeat one table's step counts. From then on nothing is packed either,
-            # so the state that the graph uses stays where it is.
-            self.captured = self.captured or torch.cuda.is_current_stream_capturing()
-            if self.captured:
-                return None
+        if self.captured and lane.device.type == "cuda":
+            return None
         if (lane, clocked) not in self._ready:
             self._ready[lane, clocked] = self._prepare(lane, clocked)
         return self._ready[lane, clocked]

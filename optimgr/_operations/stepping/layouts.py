@@ -11,6 +11,7 @@ from optimgr._operations.core import Core
 def check(core: Core, slots: Ints, tensors: list[Tensor]) -> Ints:
     """Make state follow its tensors, and return their addresses: 0 for one without raw memory."""
     registry = core.registry
+    core.backends.notice_capture()  # Every step comes by here, the wrapped optimizer's own too.
     addresses = locate(core, slots, tensors)
     changed = np.flatnonzero(addresses < 0)
     for i in changed.tolist():
