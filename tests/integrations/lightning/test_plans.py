@@ -117,8 +117,8 @@ def test_what_is_added_does_not_bring_the_gradients_of_earlier_batches():
                 optimizer.step()
                 optimizer.zero_grad()
 
-    added = run({"epoch": 0, "remove": "neck"}, {"epoch": 1, "add": "neck"})
-    thawed = run({"epoch": 0, "freeze": "neck"}, {"epoch": 1, "thaw": "neck"})
+    added = run({"epoch": 0, "remove": "neck"}, {"step": 4, "add": "neck"})
+    thawed = run({"epoch": 0, "freeze": "neck"}, {"step": 4, "thaw": "neck"})
     assert_same(added, thawed, exact=True)
 
 
