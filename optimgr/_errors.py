@@ -1,6 +1,8 @@
-"""Refusals. Each is an `OptimgrError` and also the builtin that a caller would expect."""
+"""Refusals and warnings. A refusal is an `OptimgrError` and also the builtin that a caller would expect."""
 
 import difflib
+import inspect
+import warnings
 from collections.abc import Iterable
 
 
@@ -38,3 +40,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of `known`, or nothing when none is near."""
     near = difflib.get_close_matches(word, list(known), n=3)
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the first line up the stack that is neither ours nor torch's."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("optimgr", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -93,13 +93,14 @@ class Placement:
         opts.check_known(self._core, given)
         if group is None:
             return None
-        record = self._by_name(_name(group)) if isinstance(group, str) else self._groups.find(group)
+        record = self._by_name(name) if (name := _name(group)) else self._groups.find(group)
         if record is not None:
             opts.check_agrees(self._core, record, given, _OTHER_GROUP)
         return record
 
-    def _by_name(self, name: str | None) -> GroupRecord | None:
-        return next((r for r in (*self._groups.records, *self._drafts) if r.name == name), None)
+    def _by_name(self, name: str) -> GroupRecord | None:
+        drafted = next((record for record in self._drafts if record.name == name), None)
+        return drafted or self._groups.by_name(name)
 
     def _variant(self, position: int, name: str | None, given: Mapping[str, Any]) -> GroupRecord:
         """A group like the one at `position`, but for `given`."""

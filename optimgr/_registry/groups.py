@@ -9,7 +9,13 @@ import attrs
 import numpy as np
 from torch import Tensor
 
-from optimgr._errors import InvalidTypeError, OutOfRangeError, UnknownNameError, suggest
+from optimgr._errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    OutOfRangeError,
+    UnknownNameError,
+    suggest,
+)
 
 MEMBER_KEYS = ("params", "param_names")
 METADATA_KEY = "optimgr"  # In checkpoints only. In a live group it is left over from a stock load.
@@ -154,7 +160,12 @@ class Groups:
         record.key = 0
 
     def by_name(self, name: str) -> GroupRecord | None:
-        return next((record for record in self.records if record.name == name), None)
+        found = [record for record in self.records if record.name == name]
+        if len(found) > 1:
+            raise InvalidValueError(
+                f"{len(found)} groups are named {name!r}. Pass a position or a Group, or rename one."
+            )
+        return found[0] if found else None
 
     def find(self, group: "str | int | Group") -> GroupRecord:
         if isinstance(group, Group):
@@ -180,5 +191,5 @@ class Groups:
         while True:
             label = f"group{self.labels_issued}"
             self.labels_issued += 1
-            if self.by_name(label) is None:
+            if all(record.name != label for record in self.records):
                 return label

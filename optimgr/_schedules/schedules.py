@@ -1,6 +1,5 @@
 """The attached schedulers of one optimizer, kept in step with its groups."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
 from torch.optim.swa_utils import SWALR
 
-from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError
+from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError, warn
 from optimgr._schedules.columns import Column, Kind, columns_of
 from optimgr._schedules.joining import follow, join
 from optimgr._schedules.nesting import family, layers
@@ -280,12 +279,10 @@ class Schedules:
                 and not any(isinstance(scheduler, writers) for scheduler in attached)
             ):
                 self._warned = True
-                warnings.warn(
+                warn(
                     f"The groups are changing, and their {key!r} shows a scheduler that optimgr "
                     "does not know. It may now fail or give a group another's rate. Pass it in "
                     "`schedulers=` or call `attach(scheduler)` before changing groups.",
-                    UserWarning,
-                    stacklevel=3,
                 )
                 return
 
