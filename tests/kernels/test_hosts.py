@@ -1,0 +1,145 @@
+"""The CPU kernels among threads and processes, and without what they lean on."""
+
+import os
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import optim
+
+from optimgr import OptimizerManager, _torch_private
+from optimgr._kernels.cpu import backend
+from tests.operations.support import refused, run_python, threads
+from tests.oracle import assert_trained_alike, give_gradients, make_params, train, twins_of
+
+PRELUDE = """
+import faulthandler, multiprocessing, sys, warnings
+import torch
+from optimgr import OptimizerManager
+from tests.oracle import assert_trained_alike, make_params, train, twins_of
+
+torch.set_num_threads(1)
+params = make_params(*[(20_000,)] * 4)
+twins = twins_of(params)
+manager = OptimizerManager(torch.optim.AdamW(params), auto_compact=False)
+stock = torch.optim.AdamW(twins)
+
+def check():
+    train([(manager, params), (stock, twins)], 2)
+    assert_trained_alike(manager, params, stock, twins)
+
+def stepped_by():
+    return [share.backend for share in manager.stats().backends]
+"""
+
+
+def paired(size=100_000):
+    params = make_params((size,), (3, 4))
+    twins = twins_of(params)
+    return OptimizerManager(optim.AdamW(params)), params, optim.AdamW(twins), twins
+
+
+def check(manager, params, stock, twins):
+    train([(manager, params), (stock, twins)], 3)
+    assert_trained_alike(manager, params, stock, twins)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_thread_counts_data_loader_workers_and_a_forked_child():
+    script = """
+check()
+assert torch.get_num_threads() == 1, "starting numba's pool changed torch's thread count"
+torch.set_num_threads(2)
+check()
+assert torch.get_num_threads() == 2
+
+for _ in torch.utils.data.DataLoader(range(4), num_workers=2, multiprocessing_context="fork"):
+    check()
+
+def in_child():
+    faulthandler.dump_traceback_later(40, exit=True)
+    # torch's own pool does not survive a fork either, so only the manager is offered threads.
+    torch.set_num_threads(1)
+    manager.register_step_pre_hook(lambda *_: torch.set_num_threads(2))
+    manager.register_step_post_hook(lambda *_: torch.set_num_threads(1))
+    check()
+    manager.remove(params.pop())
+    twins.pop()
+    assert manager.compact().moved_bytes
+    check()
+    assert stepped_by() == ["numba"]
+
+child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+child.start()
+child.join()
+assert child.exitcode == 0, child.exitcode
+check()
+assert stepped_by() == ["numba"]
+"""
+    run_python("-c", PRELUDE + script)
+
+
+@pytest.mark.parametrize("fault", ["load", "cache"])
+def test_training_goes_on_with_one_warning_when_numba_cannot(fault, tmp_path):
+    script = f"""
+if {fault == "load"}:
+    sys.modules["numba"] = None
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    check()
+    manager.remove(params.pop())
+    twins.pop()
+    manager.compact()
+    manager.add(doubles := make_params((3,), dtype=torch.float64))
+    train([(manager, doubles)], 1)
+    check()
+assert ["numba" in str(warning.message) for warning in caught] == [True], caught
+assert stepped_by() == ["torch"]
+assert "numba" in manager.stats().backends[0].reason
+"""
+    (tmp_path / "file").touch()
+    unwritable = {
+        "NUMBA_CACHE_DIR": str(tmp_path / "file" / "cache"),
+        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
+    }
+    run_python("-c", PRELUDE + script, env=os.environ | unwritable)
+
+
+def test_state_that_is_packed_survives_a_later_failure_to_compile(monkeypatch):
+    manager, params, stock, twins = paired(1000)
+    check(manager, params, stock, twins)
+
+    def fail(*_, **__):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(backend, "prepare", fail)
+    params += make_params((3,), dtype=torch.float64)
+    twins += twins_of(params[-1:])
+    manager.add(params[-1])
+    stock.add_param_group({"params": twins[-1]})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        check(manager, params, stock, twins)
+    assert ["No space" in str(warning.message) for warning in caught] == [True]
+
+
+def test_managers_step_from_several_threads_at_once():
+    with threads(2), ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda run: check(*run), [paired() for _ in range(3)]))
+
+
+def test_without_the_dlpack_probe_layouts_are_still_checked(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", None, raising=False)
+    assert _torch_private.dlpack_describer() == 0
+    monkeypatch.setattr(backend, "_DESCRIBE", 0)
+    manager, params, stock, twins = paired()
+    check(manager, params, stock, twins)
+    params[1].data = params[1].data.t().contiguous().t()
+    check(manager, params, stock, twins)
+    assert [share.backend for share in manager.stats().backends] == ["numba"]
+    params[1].data = params[1].data.reshape(4, 3)
+    give_gradients(params, seed=0)
+    with refused(manager, RuntimeError, "sync"):
+        manager.step()
