@@ -1,0 +1,1 @@
+from tests.operations.support import one_thread  # noqa: F401
