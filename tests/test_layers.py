@@ -1,0 +1,58 @@
+"""Imports point down the layers, and heavy packages load only when they are used."""
+
+import ast
+
+from tests.operations.support import ROOT, run_python
+
+LAYERS = [
+    ("__init__", "__main__"),
+    ("lightning", "_bench"),
+    ("_manager", "_detached"),
+    ("_operations",),
+    ("_state", "_regions"),
+    ("_registry", "_schedules"),
+    ("_schemas",),
+    ("_arena",),
+    ("_kernels",),
+    ("_columns", "_torch_private", "_errors"),
+]
+DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
+
+
+def imported_by(path):
+    """The top-level parts of the package that a file imports, in a function body too."""
+    package = path.relative_to(ROOT).parent.parts
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            names = [alias.name.split(".") for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else ()
+            module = node.module.split(".") if node.module else ()
+            names = [[*base, *module, alias.name] for alias in node.names]
+        else:
+            continue
+        for root, *rest in names:
+            if root == "optimgr":
+                # A public name stands for the manager, which is all that sits above it.
+                yield rest[0] if rest and rest[0] in DEPTH else "_manager"
+
+
+def test_imports_point_down():
+    upward = []
+    for path in (ROOT / "optimgr").rglob("*.py"):
+        part = path.relative_to(ROOT / "optimgr").parts[0].removesuffix(".py")
+        assert part in DEPTH, f"{part} belongs to no layer"
+        upward += [f"{path}: {name}" for name in imported_by(path) if DEPTH[name] < DEPTH[part]]
+    assert upward == []
+
+
+def test_importing_loads_no_heavy_package():
+    script = """
+import sys, torch
+before = set(sys.modules)
+import optimgr
+print(*{name.partition(".")[0] for name in sys.modules.keys() - before})
+"""
+    loaded = set(run_python("-c", script).split())
+    assert "optimgr" in loaded
+    assert not loaded & {"numba", "llvmlite", "triton", "lightning", "rich", "matplotlib"}
