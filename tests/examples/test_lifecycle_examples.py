@@ -13,7 +13,7 @@ from tests.operations.support import ROOT
     "command",
     [
         "autoencoder_detached.py",
-        "growing_tree.py",
+        "growing_tree.py --nodes 5000",
         "growing_tree.py --nodes 1",
         "retrain_from_snapshot.py",
         "swap_lstm.py",
