@@ -1,4 +1,4 @@
-"""Refusals and warnings. A refusal is an `OptimgrError` and also the builtin that a caller would expect."""
+"""Warnings and refusals. A refusal is an `OptimgrError` and also the builtin that fits."""
 
 import difflib
 import inspect

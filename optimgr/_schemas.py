@@ -21,9 +21,6 @@ class Plane:
     when: str | None = None  # The option that switches it on.
     fresh: str | None = None  # The option that holds its first value, where that is not zero.
 
-    def is_needed(self, group: Mapping[str, Any]) -> bool:
-        return self.when is None or bool(group[self.when])
-
 
 @attrs.frozen(kw_only=True)
 class Schema:
@@ -45,7 +42,12 @@ class Schema:
 
     def needed(self, group: Mapping[str, Any]) -> int:
         """A bit for each listed plane that a group's options call for."""
-        return sum(1 << bit for bit, plane in enumerate(self.planes) if plane.is_needed(group))
+        needed, bit = 0, 1
+        for plane in self.planes:
+            if plane.when is None or group[plane.when]:
+                needed |= bit
+            bit <<= 1
+        return needed
 
     def fresh_value(self, key: str, group: Mapping[str, Any], dtype: torch.dtype) -> complex:
         """What a newly built optimizer has in the plane `key`."""

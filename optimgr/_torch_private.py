@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,6 +39,17 @@ def has_patched_step(optimizer: Optimizer) -> bool:
     step = vars(optimizer).get("step")
     return step is not None and not (
         hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step
+    )
+
+
+def is_step_watched(optimizer: Optimizer, *, ours: int) -> bool:
+    """Whether a profiler is on, or there are step hooks besides `ours` many pre-hooks."""
+    return bool(
+        len(optimizer._optimizer_step_pre_hooks) > ours
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd._profiler_enabled()
     )
 
 

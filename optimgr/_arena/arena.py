@@ -10,6 +10,7 @@ from torch import Tensor
 from optimgr._arena import compaction
 from optimgr._arena.ledger import Ledger
 from optimgr._columns import Ints, split_by
+from optimgr._kernels.memory import on_huge_pages
 from optimgr._kernels.tables import Transfer
 
 # torch's CUDA allocator cuts requests below 10 MiB from segments that other tensors share, and
@@ -18,9 +19,15 @@ _CUDA_SCALE = 8
 
 
 def new_chunk(capacity: int, device: torch.device) -> Tensor:
+    """A lack of memory is an `OutOfMemoryError` on the CPU too."""
     # State outlives the mode it was made in, and inference tensors cannot be updated outside it.
     with torch.inference_mode(False):
-        return torch.empty(capacity, dtype=torch.uint8, device=device)
+        try:
+            return on_huge_pages(torch.empty(capacity, dtype=torch.uint8, device=device))
+        except RuntimeError as error:
+            if "can't allocate memory" in str(error):
+                raise torch.OutOfMemoryError(str(error)) from None
+            raise
 
 
 class Arena:
@@ -53,6 +60,11 @@ class Arena:
         """Valid until the next compaction, unless a block is pinned."""
         rows = self._ledger.blocks
         return self._ledger.chunks.base[rows.chunk[blocks]] + rows.offset[blocks]
+
+    @property
+    def whereabouts(self) -> tuple[Ints, Ints, Ints]:
+        """For a kernel: each block's chunk and offset, and each chunk's address."""
+        return self._ledger.blocks.chunk, self._ledger.blocks.offset, self._ledger.chunks.base
 
     def storage(self, block: int, start: int, size: int) -> torch.UntypedStorage:
         """Part of a block as a storage of its own, which keeps its chunk's memory alive."""

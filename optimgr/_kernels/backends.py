@@ -4,14 +4,13 @@ import functools
 import importlib
 import importlib.util
 import os
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 
-from optimgr._errors import ConflictError, InvalidValueError, suggest
-from optimgr._kernels import reference, signatures
+from optimgr._errors import ConflictError, InvalidValueError, suggest, warn
+from optimgr._kernels import reference
 from optimgr._kernels.tables import Backend, Lane, Transfer
 
 CHOICES = ("auto", "torch", "numba", "triton")
@@ -54,7 +53,7 @@ class Backends:
     @property
     def probe(self) -> Any | None:
         """What can `locate` tensors faster than Python. It reads no values, so any device does."""
-        return _numba_probe() if "triton" in self.loaded else self.loaded.get("numba")
+        return _probe() if self.loaded else None
 
     def notice_capture(self) -> None:
         """Give up the CUDA kernels if a graph is being captured.
@@ -111,11 +110,10 @@ class Backends:
             self.failures[name] = f"{type(error).__name__}: {str(error).strip()[:200]}"
             self.loaded.pop(name, None)
             self._ready.clear()
-            warnings.warn(
+            warn(
                 f"optimgr cannot use {name} ({self.failures[name]}). Training goes on through "
                 "torch, which is slower. Pass backend='torch' to choose that yourself.",
                 RuntimeWarning,
-                stacklevel=2,
             )
             return None
         self.loaded[name] = backend
@@ -128,11 +126,10 @@ def _load(name: str) -> Any:
 
 
 @functools.cache
-def _numba_probe() -> Any | None:
+def _probe() -> Any | None:
     try:
-        probe = _load("numba")
-        nothing = np.frombuffer(b"", np.intp)
-        probe.locate(nothing, nothing, np.zeros((1, signatures.WIDTH), np.int64))
+        probe = importlib.import_module("optimgr._kernels.cpu.looking")
+        probe.prepare()
     except Exception:  # Python makes the same checks, so there is nothing to warn of.
         return None
     return probe

@@ -1,5 +1,6 @@
 """Taking over an optimizer, and giving it back."""
 
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -26,7 +27,13 @@ class _Wiring:
         self._core = core
 
     def __call__(self, param_group: dict[str, Any]) -> None:
-        membership.add_param_group(surgery.catch_up(self._core), param_group)
+        core, verb = surgery.catch_up(self._core), "add_param_group"
+        add = partial(membership.add_param_group, core, param_group)
+        if core.engine is None:
+            add()
+            core.warn_if_one_of_many(verb)
+        else:
+            core.engine.carry_out(core, verb, {"param_group": param_group}, add, structural=True)
 
     def before_step(self, *_: Any) -> None:
         step.before_own_step(self._core)
@@ -71,7 +78,7 @@ def wrap(
         registry.survey()
         outsiders = (p for _, p in tree.parameters(model) if not registry.slot_of(p))
         registry.names.outsiders.update({id(tensor): tensor for tensor in outsiders})
-    core.tracker = Tracker() if track_grads else None
+    core.tracker = Tracker(registry) if track_grads else None
     connect(core)
     store.pack(registry.everything(), even_if_observed=True)
     return core

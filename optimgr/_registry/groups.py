@@ -163,7 +163,7 @@ class Groups:
         found = [record for record in self.records if record.name == name]
         if len(found) > 1:
             raise InvalidValueError(
-                f"{len(found)} groups are named {name!r}. Pass a position or a Group, or rename one."
+                f"{len(found)} groups are named {name!r}. Pass a position or a Group instead."
             )
         return found[0] if found else None
 

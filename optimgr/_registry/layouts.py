@@ -1,12 +1,11 @@
 """The distinct layouts among the managed tensors, so that a tensor's own is one small integer."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from optimgr._columns import Columns, Ints, identities
+from optimgr._columns import Columns, Ints
 from optimgr._kernels import signatures
 from optimgr._kernels.layout import Layout, is_lazy_view
 from optimgr._kernels.tables import Lane
@@ -48,7 +47,7 @@ class Layouts(Columns):
             del self._ids[self._layouts.pop(index)]
         self.give_back(unused)
 
-    def locate(self, tensors: Sequence[Tensor], expected: Ints, probe: Any | None) -> Ints:
+    def locate(self, tensors: list[Tensor], expected: Ints, probe: Any | None) -> Ints:
         """Each tensor's address; 0 if it has no raw memory; -1 if it is not laid out as expected.
 
         `probe` is a backend that can vouch for most tensors faster than Python can.
@@ -56,7 +55,7 @@ class Layouts(Columns):
         if probe is None:
             addresses: Ints = np.full(len(tensors), -1, np.int64)
         else:
-            addresses = probe.locate(identities(tensors), expected, self.signature)
+            addresses = probe.locate(tensors, expected, self.signature)
             for i in np.flatnonzero(self.may_be_lazy[expected] & (addresses > 0)).tolist():
                 if is_lazy_view(tensors[i]):
                     addresses[i] = -1

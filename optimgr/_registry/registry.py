@@ -94,7 +94,7 @@ class Registry:
             expected = self.everything()
             if not np.array_equal(slots, expected[self.in_order(expected)]):
                 return None
-            self._roster = ids, slots.astype(np.int32)
+            self._roster = ids, slots
         return self._roster[1], tensors
 
     def are_in_place(self, slots: Ints) -> bool:

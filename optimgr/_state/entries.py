@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from optimgr._kernels.layout import Layout
+from optimgr._kernels.memory import on_huge_pages
 from optimgr._schemas import Schema, new_step
 from optimgr._state.packing import Entry
 
@@ -18,10 +19,10 @@ def missing(entry: Entry, tensor: Tensor, group: Mapping[str, Any], schema: Sche
     with torch.inference_mode(False):
         if schema.counts_steps and "step" not in entry:
             fresh["step"] = new_step(0, group, tensor.device)
-        for plane in schema.planes:
-            if plane.is_needed(group) and entry.get(plane.key) is None:
+        for bit, plane in enumerate(schema.planes):
+            if entry.get(plane.key) is None and schema.needed(group) >> bit & 1:
                 value = schema.fresh_value(plane.key, group, tensor.dtype)
-                fresh[plane.key] = torch.full_like(tensor, value)
+                fresh[plane.key] = on_huge_pages(torch.empty_like(tensor)).fill_(value)
     return fresh
 
 

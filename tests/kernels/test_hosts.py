@@ -1,16 +1,19 @@
 """The CPU kernels among threads and processes, and without what they lean on."""
 
+import functools
 import os
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import optim
 
 from optimgr import OptimizerManager, _torch_private
-from optimgr._kernels.cpu import backend
+from optimgr._kernels import backends
+from optimgr._kernels.cpu import backend, looking
 from tests.operations.support import refused, run_python, threads
 from tests.oracle import assert_trained_alike, give_gradients, make_params, train, twins_of
 
@@ -133,7 +136,9 @@ def test_managers_step_from_several_threads_at_once():
 def test_without_the_dlpack_probe_layouts_are_still_checked(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", None, raising=False)
     assert _torch_private.dlpack_describer() == 0
-    monkeypatch.setattr(backend, "_DESCRIBE", 0)
+    monkeypatch.setattr(looking, "_CONSTANTS", np.zeros_like(looking._CONSTANTS))
+    monkeypatch.setattr(backends, "_probe", functools.cache(backends._probe.__wrapped__))
+    assert backends._probe() is None
     manager, params, stock, twins = paired()
     check(manager, params, stock, twins)
     params[1].data = params[1].data.t().contiguous().t()

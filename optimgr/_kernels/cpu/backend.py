@@ -1,6 +1,5 @@
 """The numba backend: launches kernels on as many threads as torch is set to use."""
 
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,18 +9,13 @@ import numpy as np
 import torch
 
 from optimgr._columns import Ints
-from optimgr._kernels import signatures
 from optimgr._kernels.backends import in_forked_child
-from optimgr._kernels.cpu import probe, transfer
 from optimgr._kernels.cpu import step as steps
-from optimgr._kernels.layout import PLAIN_TYPES
+from optimgr._kernels.cpu import transfer
 from optimgr._kernels.tables import COUNT, FIELDS, Lane, Options, Transfer
-from optimgr._torch_private import dlpack_describer
 
 _GRAIN = 16_384  # Numbers per thread, below which waking it costs more than it saves.
 _ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
-_DESCRIBE = dlpack_describer() if sys.byteorder == "little" else 0
-_PLAIN = tuple(map(id, PLAIN_TYPES))
 _pool_lock = threading.Lock()  # numba's workqueue layer aborts when two threads enter it.
 
 
@@ -33,7 +27,6 @@ def prepare(rule: np.dtype[Any], lane: Lane, *, clocked: bool) -> None:
     serial, threaded = _kernels(clocked)
     serial(*args, 0, 0)
     transfer.copy(none, none, none)
-    locate(np.frombuffer(b"", np.intp), none, np.zeros((1, signatures.WIDTH), np.int64))
     if not in_forked_child():
         _on_threads(1, threaded, *args, none)
         _on_threads(1, transfer.copy_threaded, none, none, none)
@@ -56,14 +49,6 @@ def copy(work: Transfer) -> None:
         transfer.copy(*args)
     else:
         _on_threads(threads, transfer.copy_threaded, *args)
-
-
-def locate(objects: Ints, layouts: Ints, known: Ints) -> Ints:
-    """See `probe.locate`. Where torch lacks the interface, nothing is found."""
-    if not _DESCRIBE:
-        return np.full(len(objects), -1, np.int64)
-    found: Ints = probe.locate(objects, layouts.astype(np.int32), known, _DESCRIBE, _PLAIN)
-    return found
 
 
 def _kernels(clocked: bool) -> tuple[Any, Any]:

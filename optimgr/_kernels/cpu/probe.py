@@ -1,6 +1,7 @@
 """Check tensors against their expected layouts through torch's C interface for DLPack.
 
-One C call per tensor answers what would take six attribute look-ups in Python.
+One C call per tensor answers what would take six attribute look-ups in Python. The kernels here
+read no values, and run with the GIL held. Python objects are passed as their ids.
 """
 
 from typing import Any
@@ -8,38 +9,122 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from optimgr._kernels.cpu.compiler import call_c, kernel, pointer, prefetch
+from optimgr._kernels.cpu.compiler import call_c, inlined, kernel, pointer, prefetch
 from optimgr._kernels.signatures import DEVICE, KIND, SHAPE, STRIDES
+from optimgr._kernels.tables import COUNT, FIELDS, GRAD, GROUP, PARAM, STATE, STEP
 
+_word = types.int64
 _clear_error = types.ExternalFunction("PyErr_Clear", types.void())
+_get_attribute = types.ExternalFunction("PyObject_GetAttr", _word(_word, _word))
+_get_item = types.ExternalFunction("PyList_GetItem", _word(_word, _word))
+_set_item = types.ExternalFunction("PyList_SetItem", types.int32(_word, _word, _word))
+_release = types.ExternalFunction("Py_DecRef", types.void(_word))
+
 _TYPE_WORD = object.__basicsize__ // 8 - 1  # An object's header ends with its type.
-_LOOKAHEAD = 8
+_LOOKAHEAD = 4
+
+
+@inlined
+def _is_plain(tensor: Any, python: Any) -> Any:
+    kind = pointer(tensor, 0)[_TYPE_WORD]
+    return kind == python.tensor or kind == python.parameter
+
+
+@inlined
+def _address(tensor: Any, signatures: Any, layout: Any, python: Any, found: Any) -> Any:
+    """-1 unless it is a plain tensor with that signature. `found` has room for a DLTensor."""
+    if signatures[layout, DEVICE] == 0 or not _is_plain(tensor, python):
+        return -1
+    if call_c(python.describe, tensor, found.ctypes.data) != 0:
+        _clear_error()
+        return -1
+    data, device, kind, offset = found[0], found[1], found[2], found[5]
+    if data == 0 or device != signatures[layout, DEVICE] or kind != signatures[layout, KIND]:
+        return -1
+    shape, strides = pointer(found[3], 0), pointer(found[4], 0)
+    for dim in range(kind & 0xFF):
+        if shape[dim] != signatures[layout, SHAPE + dim]:
+            return -1
+        if shape[dim] != 1 and strides[dim] != signatures[layout, STRIDES + dim]:
+            return -1
+    return data + offset
+
+
+@inlined
+def _prefetch_ahead(tensors: Any, i: Any, count: Any) -> None:
+    """A plain tensor's object starts with a pointer to its C++ side, so fetch both in turn."""
+    if i + 2 * _LOOKAHEAD < count:
+        prefetch(_get_item(tensors, i + 2 * _LOOKAHEAD))
+        behind = pointer(_get_item(tensors, i + _LOOKAHEAD), 0)[_TYPE_WORD + 1]
+        for line in range(3):
+            prefetch(behind + 64 * line)
 
 
 @kernel
-def locate(objects: Any, layouts: Any, signatures: Any, describe: Any, plain: Any) -> Any:
-    """The address of each object that is a plain tensor with its layout's signature, else -1.
-
-    It runs with the GIL held. `objects` and `plain` are the ids of tensors and of their types.
-    """
-    addresses = np.full(len(objects), -1, np.int64)
-    found = np.zeros(6, np.int64)  # A DLTensor: data, device, kind, shape, strides, byte offset.
-    for i in range(len(objects)):
-        if i + _LOOKAHEAD < len(objects):
-            prefetch(objects[i + _LOOKAHEAD])
-        layout, kind = layouts[i], pointer(objects[i], 0)[_TYPE_WORD]
-        if signatures[layout, DEVICE] == 0 or (kind != plain[0] and kind != plain[1]):
-            continue
-        if call_c(describe, objects[i], found.ctypes.data) != 0:
-            _clear_error()
-            continue
-        if found[1] != signatures[layout, DEVICE] or found[2] != signatures[layout, KIND]:
-            continue
-        shape, strides = pointer(found[3], 0), pointer(found[4], 0)
-        same = found[0] != 0
-        for dim in range(found[2] & 0xFF):
-            same &= shape[dim] == signatures[layout, SHAPE + dim]
-            same &= shape[dim] == 1 or strides[dim] == signatures[layout, STRIDES + dim]
-        if same:
-            addresses[i] = found[0] + found[5]
+def locate(tensors: Any, layouts: Any, signatures: Any, constants: Any) -> Any:
+    """The address of each tensor in a list that has its layout's signature, else -1."""
+    addresses, found = np.empty(len(layouts), np.int64), np.zeros(6, np.int64)
+    for i in range(len(layouts)):
+        _prefetch_ahead(tensors, i, len(layouts))
+        addresses[i] = _address(_get_item(tensors, i), signatures, layouts[i], constants[0], found)
     return addresses
+
+
+@kernel
+def survey(
+    tensors: Any,
+    grads: Any,
+    slots: Any,
+    facts: Any,
+    packing: Any,
+    layouts: Any,
+    arena: Any,
+    constants: Any,
+) -> Any:
+    """The spans of a step in which nothing is out of the ordinary, in one pass over the tensors.
+
+    Returns the spans, the position in `tensors` of each, and their lane, which is 0 if any tensor
+    with a gradient needs a closer look. State is filled in as far as it is packed. The gradients
+    are put in the list `grads`, which keeps them alive.
+    """
+    layout, group, frozen, regional = facts
+    block, planes, clock = packing
+    signatures, counts, nbytes, lanes = layouts
+    chunk, offset, base = arena
+    python, found = constants[0], np.zeros(6, np.int64)
+    touched, total, lane = np.empty((len(slots), 3), np.int64), 0, 0
+    for i, slot in enumerate(slots):
+        _prefetch_ahead(tensors, i, len(slots))
+        tensor = _get_item(tensors, i)
+        grad = _get_attribute(tensor, python.grad) if _is_plain(tensor, python) else 0
+        if grad == 0:
+            _clear_error()
+            lane = 0
+            break
+        if grad == python.none:
+            _release(grad)
+            continue
+        _set_item(grads, i, grad)
+        kind = layout[slot]
+        value, gradient = -1, -1
+        if not (frozen[slot] or regional[slot] or (total and lanes[kind] != lane)):
+            value = _address(tensor, signatures, kind, python, found)
+            gradient = _address(grad, signatures, kind, python, found)
+        if value < 0 or gradient < 0:
+            lane = 0
+            break
+        touched[total, 0], touched[total, 1], touched[total, 2] = i, value, gradient
+        total, lane = total + 1, lanes[kind]
+
+    spans = np.zeros((FIELDS, total if lane else 0), np.int64)
+    for span in range(spans.shape[1]):
+        slot = slots[touched[span, 0]]
+        spans[PARAM, span], spans[GRAD, span] = touched[span, 1], touched[span, 2]
+        spans[COUNT, span], spans[GROUP, span] = counts[layout[slot]], group[slot]
+        spans[STEP, span] = clock[slot] + 1
+        address = base[chunk[block[slot]]] + offset[block[slot]]
+        for plane in range(COUNT - STATE):
+            if planes[slot] >> plane & 1:
+                spans[STATE + plane, span] = address
+                address += nbytes[layout[slot]]
+    return spans, touched[: spans.shape[1], 0].copy(), lane

@@ -251,6 +251,8 @@ def step_clocked(spans: Any, ends: Any, options: Any, zero: Any, low: Any, high:
     a, b = np.full(_TILE, zero), np.full(_TILE, zero)
     span = np.searchsorted(ends, low + 1)
     while span < len(ends) and ends[span] - spans[COUNT, span] < high:
+        if span + _LOOKAHEAD < len(ends):
+            _prefetch_span(spans, span + _LOOKAHEAD, zero)
         clock, repeat = pointer(spans[CLOCK, span], known[0]), spans[REPEAT, span]
         first, last = _share(spans, ends, span, low, high)
         for start in range(first, last, _TILE):

@@ -4,6 +4,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from optimgr._kernels.memory import on_huge_pages
 from optimgr._regions.geometry import Cells, Piece
 from optimgr._state.cells import deepened
 
@@ -30,7 +31,7 @@ class Splice:
         result = torch.empty_permuted(
             self.shape_of(tensor.shape), tuple(order), dtype=tensor.dtype, device=tensor.device
         )
-        head, tail = result.split([self.survivors, self.added], self.dim)
+        head, tail = on_huge_pages(result).split([self.survivors, self.added], self.dim)
         self._select(tensor, self.kept, head)
         if inherit and self.parents is not None:
             self._select(tensor, self.parents, tail)

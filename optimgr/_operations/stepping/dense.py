@@ -42,32 +42,26 @@ def obstacle(group: Mapping[str, Any]) -> str | None:
     return None
 
 
-def read_options(core: Core, keys: Ints) -> tuple[Options, Ints]:
+def read_options(core: Core) -> tuple[Options, Ints]:
     """By group key: the options that a kernel reads, and the planes it needs, or -1 if it can't."""
-    schema, present = core.schema, np.bincount(keys)
+    schema, groups = core.schema, core.registry.groups.by_key
     assert schema.read_options is not None
-    groups = {
-        key: core.registry.groups.by_key[key].options for key in present.nonzero()[0].tolist()
-    }
-    fit = [key for key, group in groups.items() if obstacle(group) is None]
-    options = np.zeros(len(present), schema.rule)
-    options[fit] = [schema.read_options(groups[key]) for key in fit]
-    planes = np.zeros(len(present), np.int16)
-    for bit, plane in enumerate(schema.planes):
-        planes |= 1 << bit if plane.when is None else (options[plane.when] != 0) << bit
-    needed = np.full(len(present), -1, np.int16)
-    needed[fit] = planes[fit]
-    return options, needed
+    size = max(groups) + 1
+    options, needed = np.zeros(size, schema.rule), [-1] * size
+    for key, record in groups.items():
+        if obstacle(group := record.options) is None:
+            options[key], needed[key] = schema.read_options(group), schema.needed(group)
+    return options, np.array(needed, np.int16)
 
 
 def plan(core: Core, found: Found, addresses: Ints, wanted: Mask) -> tuple[list[Launch], Mask]:
     """Launches for what kernels cover among the `wanted`, and a mask of those they take."""
     taken = np.zeros(len(found), np.bool_)
-    if not (core.backends.enabled and len(found)):
+    if not (core.backends.enabled and wanted.any()):
         return [], taken
     columns, table, launches = core.registry.columns, core.registry.layouts, []
     kinds, keys = columns.layout[found.slots], columns.group[found.slots]
-    options, planes = read_options(core, keys)
+    options, planes = read_options(core)
     needed, counts = planes[keys], table.count[kinds]
     lanes = table.lane[kinds] * (wanted & (needed >= 0) & (addresses > 0))
     for index, picked in split_by(lanes):
@@ -78,7 +72,7 @@ def plan(core: Core, found: Found, addresses: Ints, wanted: Mask) -> tuple[list[
         spans = np.zeros((FIELDS, len(picked)), np.int64)
         spans[PARAM], spans[COUNT], spans[GROUP] = addresses[picked], counts[picked], keys[picked]
         spans[GRAD] = _gradient_addresses(core, part)
-        fit = (spans[GRAD] > 0) & ~_overlapping(spans[PARAM], spans[COUNT] * lane.dtype.itemsize)
+        fit = (spans[GRAD] > 0) & ~_overlapping(spans, lane)
         if not fit.all():
             part, picked, spans = part.where(fit), picked[fit], np.ascontiguousarray(spans[:, fit])
         if len(picked):
@@ -99,11 +93,19 @@ def _gradient_addresses(core: Core, found: Found) -> Ints:
     return addresses
 
 
-def _overlapping(starts: Ints, sizes: Ints) -> Mask:
+def any_overlap(spans: Ints, lane: Lane) -> bool:
     """Distinct parameters can share memory. Threads would race on those, and torch would not."""
-    ends, shared = starts + sizes, np.zeros(len(starts), np.bool_)
-    if (np.sort(starts)[1:] >= np.sort(ends)[:-1]).all():
+    starts, ends = spans[PARAM].copy(), spans[PARAM] + spans[COUNT] * lane.dtype.itemsize
+    starts.sort()
+    ends.sort()
+    return np.count_nonzero(starts[1:] < ends[:-1]) > 0
+
+
+def _overlapping(spans: Ints, lane: Lane) -> Mask:
+    starts, shared = spans[PARAM], np.zeros(spans.shape[1], np.bool_)
+    if not any_overlap(spans, lane):
         return shared
+    ends = starts + spans[COUNT] * lane.dtype.itemsize
     order = np.argsort(starts)
     reached = starts[order][1:] < np.maximum.accumulate(ends[order])[:-1]
     shared[order[1:][reached]] = shared[order[:-1][reached]] = True

@@ -41,20 +41,21 @@ class Found:
         return Found(self.slots[positions], tensors, grads)
 
 
-def find(core: Core, only: list[Tensor] | None) -> Found:
+def candidates(core: Core, only: list[Tensor] | None) -> tuple[Ints, list[Tensor]]:
+    """The slots and tensors among which to look for gradients."""
     if only is not None:
         slots = core.registry.slots_of(only)
         slots = slots[slots != 0]  # A closure may have removed some.
-        tensors = core.registry.tensors_at(slots)
-    elif core.tracker is not None:
-        tensors = list(core.tracker.pending)
-        slots = core.registry.slots_of(tensors)
-    else:
-        slots, tensors = surgery.roster(core)
+        return slots, core.registry.tensors_at(slots)
+    if core.tracker is None:
+        return surgery.roster(core)
+    return core.tracker.candidates()
+
+
+def find(core: Core, only: list[Tensor] | None) -> Found:
+    slots, tensors = candidates(core, only)
     grads = [tensor.grad for tensor in tensors]
     keep = identities(grads) != id(None)
-    if only is None and core.tracker is not None and not keep.all():
-        core.tracker.pending.difference_update(compress(tensors, (~keep).tolist()))
     for i in np.flatnonzero(keep & core.registry.columns.frozen[slots]).tolist():
         if tensors[i].requires_grad:  # Switched on by hand, which acts as in torch.
             freezing.thaw_slots(core, slots[i : i + 1])
@@ -84,17 +85,18 @@ def clear(core: Core, set_to_none: bool, only: list[Tensor] | None) -> None:
     if only is not None:
         tensors = only
     elif core.tracker is not None:
-        tensors = list(core.tracker.pending)
+        tensors = list(core.tracker.pending.values())
         if set_to_none:
-            core.tracker.pending.clear()
+            core.tracker.clear()
     elif set_to_none and type(core.optimizer).zero_grad is Optimizer.zero_grad:
         records = core.registry.groups.records
         tensors = [p for record in records for p in record.params if p.grad is not None]
     else:
         return core.optimizer.zero_grad() if set_to_none else core.optimizer.zero_grad(False)
-    for tensor in tensors:
-        if set_to_none:
+    if set_to_none:
+        for tensor in tensors:
             tensor.grad = None
-        elif (grad := tensor.grad) is not None:
+    else:
+        for grad in (tensor.grad for tensor in tensors if tensor.grad is not None):
             (grad.requires_grad_(False) if grad.grad_fn is None else grad.detach_()).zero_()
     return None

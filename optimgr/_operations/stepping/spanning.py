@@ -26,7 +26,7 @@ def plan(core: Core, slot: int, pieces: list[Piece]) -> Callable[[], None] | Non
         return None
     if (backend := core.backends.get(lane, clocked=True)) is None:
         return None
-    options, _ = dense.read_options(core, np.array([record.key]))
+    options, _ = dense.read_options(core)
     stateful = core.schema.needed(record.options) != 0
     depth = max(piece.region.depth for piece in pieces) if stateful else 0
     entry, clocks = clocking.opened(store, registry, slot, depth)

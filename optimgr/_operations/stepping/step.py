@@ -15,6 +15,7 @@ from optimgr._operations.stepping import (
     cohorts,
     delegating,
     dense,
+    express,
     gradients,
     layouts,
     spanning,
@@ -25,6 +26,7 @@ from optimgr._regions.gradient import RegionGradient
 from optimgr._state.binding import bound
 from optimgr._torch_private import (
     has_patched_step,
+    is_step_watched,
     note_stepped,
     step_without_hooks,
     with_step_hooks,
@@ -39,7 +41,7 @@ def step(core: Core, closure: Closure | None, only: Only) -> Any:
         core.refuse_if_coupled("step only some")
 
     def body(_: Optimizer, closure: Closure | None = None) -> Any:
-        return _step(core, closure, only)
+        return _step(surgery.catch_up(core), closure, only)
 
     note_stepped(core.optimizer)
     args = () if closure is None else (closure,)
@@ -52,7 +54,9 @@ def step(core: Core, closure: Closure | None, only: Only) -> Any:
         if patched:
             slots = None if only is None else core.registry.slots_of(only)
             return delegating.step_through(core, core.optimizer.step, closure, slots)
-        return with_step_hooks(body)(core.optimizer, *args)
+        if is_step_watched(core.optimizer, ours=1):
+            return with_step_hooks(body)(core.optimizer, *args)
+        return _step(core, closure, only)
     finally:
         core.stepping = False
 
@@ -94,7 +98,7 @@ def _step(core: Core, closure: Closure | None, only: Only) -> Any:
         return _step_around(core, closure, only)
     with torch.enable_grad():
         loss = closure()
-    _update(core, only)
+    _update(surgery.catch_up(core), only)
     return loss
 
 
@@ -112,7 +116,9 @@ def _step_around(core: Core, closure: Closure, only: Only) -> Any:
 
 
 def _update(core: Core, only: Only) -> Any:
-    found = gradients.find(surgery.catch_up(core), only)
+    if core.backends.loaded and express.step(core, *gradients.candidates(core, only)):
+        return gradients.end_restrictions(core, only)
+    found = gradients.find(core, only)
     addresses = layouts.check(core, found.slots, found.tensors)
     launches, taken = dense.plan(core, found, addresses, ~touching.known_regional(core, found))
     rest, result = found.where(~taken), None
