@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
 from optimgr import _torch_private
+from optimgr._distributed import engine_for, looking, on_every_rank
 from optimgr._operations import (
     checkpoints,
     freezing,
@@ -52,7 +53,9 @@ class OptimizerManager(Optimizer):
 
     Args:
         optimizer: The optimizer to wrap. It can have one manager at a time.
-        model: Gives parameters their names, and lets the manager find normalisation layers.
+        model: Gives parameters their names, and lets the manager find normalisation layers. In
+            distributed training it is the DDP or `fully_shard` model, and every rank makes the same
+            lifecycle calls.
         schedulers: Schedulers to keep aligned as groups come and go. See `attach`.
         backend: `"auto"` uses tuned kernels where there are any, which agree with torch within
             rounding. `"torch"` always uses the optimizer's own code, and agrees bit for bit.
@@ -73,6 +76,7 @@ class OptimizerManager(Optimizer):
     ) -> None:
         # Optimizer.__init__ is left out: it would make global step hooks fire twice.
         vars(self).update(_torch_private.hook_tables())
+        engine = engine_for(optimizer, model)
         self._core = wrapping.wrap(
             optimizer,
             model,
@@ -81,6 +85,7 @@ class OptimizerManager(Optimizer):
             track_grads=track_grads,
             auto_compact=auto_compact,
         )
+        self._core.run_on(engine)
 
     @property
     def _current(self) -> Core:
@@ -88,6 +93,7 @@ class OptimizerManager(Optimizer):
 
     # Membership
 
+    @on_every_rank(structural=True)
     def add(self, target: Target, *, group: GroupRef | None = None, **options: Any) -> Group | None:
         """Manage more parameters, with fresh state. Returns their group, or None for no parameters.
 
@@ -100,10 +106,12 @@ class OptimizerManager(Optimizer):
         """
         return membership.add(self._current, target, group, options)
 
+    @on_every_rank(structural=True)
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a new group as torch does, but check its options and join it to the schedulers."""
         membership.add_param_group(self._current, param_group)
 
+    @on_every_rank(structural=True)
     def remove(self, target: Target) -> None:
         """Forget parameters, with their state, gradients and hooks. Nothing keeps them alive.
 
@@ -112,10 +120,12 @@ class OptimizerManager(Optimizer):
         """
         membership.remove(self._current, target)
 
+    @on_every_rank(structural=True)
     def remove_group(self, group: GroupRef) -> None:
         """Remove a group and its members, even the last. The others keep their schedules."""
         membership.remove_group(self._current, group)
 
+    @on_every_rank(structural=True)
     def replace(
         self,
         old: Target,
@@ -136,6 +146,7 @@ class OptimizerManager(Optimizer):
         """
         replacing.replace(self._current, old, new, keep_state, survivors, dim)
 
+    @on_every_rank(structural=False)
     def move(self, target: Target, *, group: GroupRef | None = None, **options: Any) -> None:
         """Change the group or the options of the target alone. State and gradients stay.
 
@@ -145,6 +156,7 @@ class OptimizerManager(Optimizer):
         """
         membership.move(self._current, target, group, options)
 
+    @on_every_rank(structural=True)
     def sync(self, *, keep_state: bool = False) -> SyncResult:
         """Catch up after the model or `param_groups` was edited by hand, and say what changed.
 
@@ -156,6 +168,7 @@ class OptimizerManager(Optimizer):
 
     # Freezing
 
+    @on_every_rank(structural=True)
     def freeze(
         self,
         target: Target,
@@ -178,6 +191,7 @@ class OptimizerManager(Optimizer):
         else:
             regions.freeze(self._current, target, index, state)
 
+    @on_every_rank(structural=True)
     def freeze_except(
         self,
         target: Target,
@@ -197,6 +211,7 @@ class OptimizerManager(Optimizer):
         with regions.only_training(core, selection, index):
             freezing.freeze_except(core, selection, state, hold_stats, group, options)
 
+    @on_every_rank(structural=True)
     def thaw(
         self,
         target: "Target | None" = None,
@@ -216,6 +231,7 @@ class OptimizerManager(Optimizer):
         else:
             regions.thaw(core, freezing.thawable(core, target), index, group, options)
 
+    @on_every_rank(structural=False)
     def reset_state(self, target: "Target | None" = None, *, index: Index = None) -> None:
         """Make state and step counts as newly built. Values, gradients and schedulers stay."""
         if index is None:
@@ -231,8 +247,12 @@ class OptimizerManager(Optimizer):
         It is for code that makes dense gradients; `optimgr.part` avoids them. Calls add up, and
         `step` and `zero_grad` end them.
         """
-        regions.restrict(self._current, target, index)
+        core = self._current
+        if core.engine is not None:
+            core.engine.note_restriction(core)
+        regions.restrict(core, target, index)
 
+    @on_every_rank(structural=True)
     def grow(
         self, p: Tensor | str, values: Tensor, *, dim: int = 0, state_from: Index = None
     ) -> None:
@@ -244,6 +264,7 @@ class OptimizerManager(Optimizer):
         """
         resizing.grow(self._current, p, values, dim, state_from)
 
+    @on_every_rank(structural=True)
     def prune(self, target: Target, keep: Index, *, dim: int = 0) -> None:
         """Cut parameters down to the slices `keep` along `dim`, a mask or indices, in place.
 
@@ -254,6 +275,7 @@ class OptimizerManager(Optimizer):
 
     # Snapshots
 
+    @looking
     def snapshot(
         self,
         target: "Target | None" = None,
@@ -264,6 +286,7 @@ class OptimizerManager(Optimizer):
         """Copy values, state and the buffers of covered modules, to `device` if one is given."""
         return snapshots.take(self._current, target, include_state, device)
 
+    @on_every_rank(structural=False)
     def restore(self, snapshot: Snapshot) -> None:
         """Write a snapshot back in place, frozen or not, as often as you like.
 
@@ -280,6 +303,8 @@ class OptimizerManager(Optimizer):
     ) -> Any:
         """Update what has a gradient and is not frozen. With `only`, look at nothing else."""
         core = self._current
+        if core.engine is not None:
+            closure = core.engine.begin_step(core, closure)
         return step.step(core, closure, gradients.listed(core, only))
 
     @_torch_private.never_compiled
@@ -294,7 +319,10 @@ class OptimizerManager(Optimizer):
         That leaves out frozen and restricted regions, and takes in parts and sparse gradients.
         Returns the norm.
         """
-        return clipping.clip_grad_norm(self._current, max_norm, norm_type)
+        core = self._current
+        if core.engine is not None:
+            core.engine.before_reading_gradients(core)
+        return clipping.clip_grad_norm(core, max_norm, norm_type)
 
     def attach(self, scheduler: LRScheduler) -> None:
         """Keep one more scheduler aligned. It may be built on the manager or on the optimizer."""
@@ -323,6 +351,7 @@ class OptimizerManager(Optimizer):
         """Whether this very tensor is managed. Equal values do not count."""
         return bool(self._current.registry.slot_of(tensor))
 
+    @looking
     def is_frozen(self, target: Target) -> bool:
         """Whether `freeze` holds for the whole of a tensor, or of every managed one in a target."""
         core = self._current
@@ -333,6 +362,7 @@ class OptimizerManager(Optimizer):
         """Counts, state memory, and which backend steps how many tensors and why."""
         return reporting.stats(self._current)
 
+    @looking
     def summary(self) -> str:
         """A table of groups and of the model's parts, which stays short however many there are."""
         return reporting.summary(self._current)
@@ -344,6 +374,7 @@ class OptimizerManager(Optimizer):
 
     # Checkpoints
 
+    @looking
     def state_dict(self) -> dict[str, Any]:
         """A copy of state and groups as plain data, with names, shapes, freezing and clocks.
 
@@ -351,6 +382,7 @@ class OptimizerManager(Optimizer):
         """
         return checkpoints.save(self._current, self)
 
+    @on_every_rank(structural=False)
     def load_state_dict(  # type: ignore[override]
         self,
         saved: dict[str, Any] | None = None,
@@ -430,3 +462,4 @@ class OptimizerManager(Optimizer):
         vars(self).update(_torch_private.hook_tables(), _core=state["_core"])
         if not self._core.unwrapped and not wrapping.is_managed(self._core.optimizer):
             wrapping.connect(self._core)
+            self._core.run_on(engine_for(self._core.optimizer, self._core.model))

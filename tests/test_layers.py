@@ -8,6 +8,7 @@ LAYERS = [
     ("__init__", "__main__"),
     ("lightning", "_bench"),
     ("_manager", "_detached"),
+    ("_distributed",),
     ("_operations",),
     ("_state", "_regions"),
     ("_registry", "_schedules"),

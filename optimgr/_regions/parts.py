@@ -1,6 +1,7 @@
 """`part(p)[index]`: values whose gradient has the size of the region."""
 
-from typing import Any
+from typing import Any, Protocol
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -12,6 +13,22 @@ from optimgr._regions.gradient import RegionGradient, pieces_of
 from optimgr._regions.indexing import Index, pick
 from optimgr._regions.merging import merged
 from optimgr._torch_private import never_compiled, run_own_gradient_hooks, version_of
+
+_MARK = "_optimgr_has_parts"
+
+
+class Listener(Protocol):
+    def first_part_taken(self, tensor: Tensor) -> None:
+        """It may refuse."""
+
+
+# Whoever must know in good time that a parameter's gradient will not be dense.
+listeners: WeakSet[Listener] = WeakSet()
+
+
+def has_any(parameter: Tensor) -> bool:
+    """Whether a part of it was ever taken."""
+    return _MARK in vars(parameter)
 
 
 def part(parameter: Tensor) -> "Parts":
@@ -28,7 +45,8 @@ def part(parameter: Tensor) -> "Parts":
     if not isinstance(parameter, Tensor):
         raise InvalidTypeError(f"part takes a parameter, not {type(parameter).__name__}.")
     if torch.nn.parameter.is_lazy(parameter) or Layout.of(parameter).strides is None:
-        raise InvalidTypeError(f"part takes a plain dense tensor, not this {type(parameter)}.")
+        why = " fully_shard reduces whole tensors." if hasattr(parameter, "device_mesh") else ""
+        raise InvalidTypeError(f"part takes a plain dense tensor, not this {type(parameter)}.{why}")
     if not (parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex())):
         raise InvalidValueError(
             "part takes a floating-point leaf tensor. Pass the parameter itself, then index."
@@ -52,6 +70,10 @@ class Parts:
         except OptimgrError as error:
             what = f"a parameter of shape {tuple(parameter.shape)}"
             raise type(error)(f"Cannot take that part of {what}: {error}") from None
+        if not has_any(parameter):
+            for listener in listeners:
+                listener.first_part_taken(parameter)
+            vars(parameter)[_MARK] = True
         if isinstance(region, Window):
             return _view(parameter, region, shape)
         copy: Tensor = _Lookup.apply(parameter, region, shape)
@@ -66,8 +88,10 @@ def _view(parameter: Tensor, window: Window, shape: tuple[int, ...]) -> Tensor:
         values, leaf.grad = leaf.grad, None
         if _whereabouts(parameter) != made_from:
             raise _stale("was resized, moved or converted")
-        if parameter.requires_grad and values is not None and not window.is_empty:
-            _deposit(parameter, Piece(window, values.detach().reshape(window.extent)))
+        if parameter.requires_grad and values is not None:
+            if not window.is_empty:
+                _deposit(parameter, Piece(window, values.detach().reshape(window.extent)))
+            run_own_gradient_hooks(parameter)
 
     leaf = window.read(parameter.detach()).view(shape).detach()
     if not leaf.is_inference():
@@ -84,7 +108,6 @@ def _deposit(parameter: Tensor, piece: Piece) -> None:
         held.accumulate([piece])
     else:
         piece.add_to(held)
-    run_own_gradient_hooks(parameter)
 
 
 class _Lookup(torch.autograd.Function):

@@ -1,10 +1,10 @@
 """The `state_dict` and `load_state_dict` hooks of the manager and of the optimizer it wraps."""
 
-import warnings
 from typing import Any
 
 from torch.optim import Optimizer
 
+from optimgr._errors import warn
 from optimgr._operations.checkpoints.metadata import Metadata
 from optimgr._registry.groups import METADATA_KEY
 from optimgr._torch_private import registered_hooks
@@ -37,9 +37,7 @@ def pass_through(owners: list[Optimizer], kind: str, saved: dict[str, Any]) -> d
 def before_own_load(_: Optimizer, saved: dict[str, Any]) -> None:
     """The wrapped optimizer's own `load_state_dict` stays torch's. This says what that costs."""
     if METADATA_KEY in saved and Metadata.decode(saved[METADATA_KEY]).clocks:
-        warnings.warn(
+        warn(
             "This checkpoint has step counts by row or element, which the wrapped optimizer's "
-            "load_state_dict replaces with the largest. Call the manager's to keep them.",
-            UserWarning,
-            stacklevel=4,
+            "load_state_dict replaces with the largest. Call the manager's to keep them."
         )

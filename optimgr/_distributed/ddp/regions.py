@@ -1,0 +1,104 @@
+"""Joining the regions of all ranks. What is sent has their size, not their tensors'."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from optimgr._distributed.ddp import collectives
+from optimgr._errors import ConflictError
+from optimgr._regions.geometry import Cells, Piece, Region, Window
+from optimgr._regions.gradient import RegionGradient, pieces_of
+from optimgr._regions.merging import merged
+
+_DENSE = "dense"
+
+
+def average(
+    group: "dist.ProcessGroup", device: torch.device, tensors: list[Tensor], moment: int | None
+) -> None:
+    """Give each tensor the mean of the ranks' gradients, on the elements that any of them has.
+
+    `moment` must be the same on all. Every rank adds in the same order, so all get the same bits.
+    """
+    listed: list[tuple[int, Any]] = []
+    payload: list[Tensor] = []
+    for position, tensor in enumerate(tensors):
+        if (grad := tensor.grad) is None:
+            continue
+        if not (isinstance(grad, RegionGradient) or grad.is_sparse):
+            listed.append((position, _DENSE))
+            continue
+        pieces = pieces_of(grad)
+        listed.append((position, [_encode(piece.region, payload) for piece in pieces]))
+        payload += [piece.values / group.size() for piece in pieces]
+    received = collectives.gather(group, device, [moment, listed], payload)
+    if len(moments := {theirs for (theirs, _), _ in received}) > 1:
+        raise ConflictError(
+            f"The ranks are at different steps, {sorted(moments)}, so one has left out a backward "
+            "pass. A rank that touches nothing must still run one, if only from an empty part."
+        )
+
+    shares: dict[int, list[list[Piece]]] = {}
+    dense = set()
+    for (_, theirs), sent in received:
+        items = iter(sent)
+        for position, codes in theirs:
+            if codes == _DENSE:
+                dense.add(position)
+                continue
+            tensor = tensors[position]
+            found = [_decode(code, items, tensor) for code in codes]
+            pieces = [Piece(region, next(items).to(tensor.device)) for region in found]
+            shares.setdefault(position, []).append(pieces)
+    for position in sorted(dense):
+        _average_whole(group, tensors[position])
+    for position in shares.keys() - dense:
+        tensors[position].grad = RegionGradient.of(tensors[position], _sum(shares[position]))
+
+
+def join(
+    group: "dist.ProcessGroup",
+    device: torch.device,
+    tensors: list[Tensor],
+    ours: list[list[Region]],
+) -> list[list[Region]]:
+    """For each tensor, the regions of all ranks."""
+    payload: list[Tensor] = []
+    listed = [(i, _encode(region, payload)) for i, regions in enumerate(ours) for region in regions]
+    joined: list[list[Region]] = [[] for _ in tensors]
+    for theirs, sent in collectives.gather(group, device, listed, payload):
+        items = iter(sent)
+        for position, code in theirs:
+            joined[position].append(_decode(code, items, tensors[position]))
+    return joined
+
+
+def _sum(shares: list[list[Piece]]) -> list[Piece]:
+    """Two at a time: a GPU adds three or more values for one element in no fixed order."""
+    if len(shares) == 1:
+        return shares[0]
+    half = len(shares) // 2
+    return merged([*_sum(shares[:half]), *_sum(shares[half:])])
+
+
+def _average_whole(group: "dist.ProcessGroup", tensor: Tensor) -> None:
+    own = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.to_dense()
+    total = (own / group.size()).contiguous()
+    dist.all_reduce(total, group=group)
+    tensor.grad = total if tensor.is_contiguous() else torch.empty_like(tensor).copy_(total)
+
+
+def _encode(region: Region, payload: list[Tensor]) -> Any:
+    if isinstance(region, Window):
+        return [(picked.start, picked.stop, picked.step) for picked in region.ranges]
+    payload.append(region.flat)
+    return region.depth
+
+
+def _decode(code: Any, payload: Iterator[Tensor], tensor: Tensor) -> Region:
+    if isinstance(code, int):
+        return Cells(tensor.shape, code, next(payload).to(tensor.device))
+    return Window(tensor.shape, tuple(range(*picked) for picked in code))

@@ -1,0 +1,1 @@
+"""FSDP2, which `fully_shard` applies."""

@@ -1,0 +1,98 @@
+"""One manager on a model that `fully_shard` has sharded."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from optimgr._distributed.calls import Call
+from optimgr._distributed.fsdp import units
+from optimgr._distributed.lockstep import Lockstep
+from optimgr._errors import ConflictError
+from optimgr._operations import admission, surgery
+from optimgr._operations.core import Core
+from optimgr._regions import parts
+from optimgr._registry import model as tree
+
+T = TypeVar("T")
+
+_ADMITTING = ("add", "add_param_group", "replace", "thaw", "freeze_except")
+_NO_RESIZING = (
+    "Cannot resize under fully_shard, which has fixed the size of every shard. Make a new layer, "
+    "shard it and call replace(), or use DistributedDataParallel."
+)
+_NO_REGIONS = (
+    "Cannot treat part of a parameter apart under fully_shard, which gathers and reduces whole "
+    "tensors. Use whole tensors, or DistributedDataParallel."
+)
+
+
+class Sharded(Lockstep):
+    def __init__(self, model: nn.Module) -> None:
+        shards: list[Any] = [shard for unit in units.of(model) for shard in units.shards(unit)]
+        super().__init__(shards[0].device_mesh.get_all_groups() if shards else [])
+        self._model = model
+        self._known = set(shards)
+        parts.listeners.add(self)
+
+    def first_part_taken(self, tensor: Tensor) -> None:
+        """During a pass the model holds gathered copies, which look like plain parameters."""
+        if any(tensor is held for held in self._model.parameters()):
+            raise ConflictError(_NO_REGIONS)
+
+    def look(self, core: Core, act: Callable[[], T]) -> T:
+        with units.showing_shards(self._model):
+            return super().look(core, act)
+
+    def note_restriction(self, core: Core) -> None:
+        raise ConflictError(_NO_REGIONS)
+
+    def _prepare(self) -> None:
+        found = units.of(self._model)
+        if any(map(units.is_running, found)):
+            raise ConflictError(
+                "fully_shard has gathered parameters for a pass that is still running. Make "
+                "lifecycle calls outside forward() and backward()."
+            )
+        for unit in found:
+            unit.reshard()
+
+    def _check(self, core: Core, call: Call) -> None:
+        if call.verb in ("grow", "prune") or call.arguments.get("survivors") is not None:
+            raise ConflictError(_NO_RESIZING)
+        if call.arguments.get("index") is not None:
+            raise ConflictError(_NO_REGIONS)
+        candidates = call.tensors if call.verb in _ADMITTING else []
+        if call.verb == "sync":
+            outsiders = core.registry.names.outsiders
+            candidates = [p for _, p in tree.parameters(self._model) if id(p) not in outsiders]
+        for tensor in candidates:
+            new = not core.registry.slot_of(tensor) and admission.can_train(tensor)
+            if new and not hasattr(tensor, "device_mesh"):
+                raise ConflictError(
+                    f"Cannot train {core.registry.describe(tensor)}: it is not sharded, so nothing "
+                    "would average its gradient over the ranks. Put it in a module, call "
+                    "fully_shard on that, and pass the module."
+                )
+
+    def _follow(self, core: Core, call: Call) -> None:
+        for unit in units.of(self._model):
+            units.refresh_dtypes(unit)
+        tensors = [p for p in surgery.roster(core)[1] if hasattr(p, "device_mesh")]
+        for tensor in tensors:
+            if tensor not in self._known:
+                _equalise_replicas(tensor)
+        self._known = set(tensors)
+
+
+@torch.no_grad()
+def _equalise_replicas(shard: Any) -> None:
+    """On a mesh that also replicates, copies of a new shard take the values of the first."""
+    local: Tensor = shard.to_local()
+    for dim, placement in enumerate(shard.placements):
+        if placement.is_replicate():
+            values = local.to(shard.device_mesh.device_type).contiguous()
+            dist.broadcast(values, group=shard.device_mesh.get_group(dim), group_src=0)
+            local.copy_(values)
