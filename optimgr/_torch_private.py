@@ -158,6 +158,13 @@ def is_unobserved(table: Mapping[Any, dict[str, Any]], key: Any) -> bool:
     return references == _ENTRY_ALONE and holders <= _TENSOR_ALONE
 
 
+def body_word() -> int:
+    """Which word of a tensor's Python object points to its C++ one, or 0 if none does."""
+    tensor = torch.empty(0, device="cpu")
+    words = list((ctypes.c_int64 * (Tensor.__basicsize__ // 8)).from_address(id(tensor)))
+    return words.index(tensor._cdata) if tensor._cdata in words else 0
+
+
 def dlpack_describer() -> int:
     """The address of torch's C function that describes a tensor, or 0 where there is none."""
     capsule = getattr(Tensor, "__dlpack_c_exchange_api__", None)

@@ -7,6 +7,7 @@ import sys
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def on_huge_pages(tensor: Tensor) -> Tensor:
@@ -14,8 +15,8 @@ def on_huge_pages(tensor: Tensor) -> Tensor:
 
     Filling it then takes far fewer page faults, and random rows far fewer address translations.
     """
-    if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
+    if _libc is not None and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(tensor.data_ptr() + skip), tensor.nbytes - skip
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        _libc.madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
     return tensor

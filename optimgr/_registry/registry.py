@@ -45,7 +45,7 @@ class Registry:
         self.founders = 0  # How many tensors there were at wrapping.
         self.membership_changed = False  # Since wrapping; generated names are then unreliable.
         self._slots: dict[int, int] = {}
-        self._roster: tuple[Ints, Ints] | None = None
+        self._roster: tuple[Ints, list[Tensor]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_slots": None, "_roster": None}
@@ -85,17 +85,20 @@ class Registry:
         position[[record.key for record in self.groups.records]] = range(len(self.groups.records))
         return np.argsort(position[self.columns.group[slots]] << 32 | self.columns.place[slots])
 
-    def roster(self) -> tuple[Ints, list[Tensor]] | None:
-        """All slots and tensors in order, or None if a list was edited from outside."""
-        tensors = list(chain.from_iterable(record.params for record in self.groups.records))
-        ids = identities(tensors)
-        if self._roster is None or not np.array_equal(ids, self._roster[0]):
-            slots = self.slots_of(tensors)
-            expected = self.everything()
-            if not np.array_equal(slots, expected[self.in_order(expected)]):
-                return None
-            self._roster = ids, slots
-        return self._roster[1], tensors
+    def roster(self, probe: Any | None) -> tuple[Ints, list[Tensor]] | None:
+        """All slots and tensors in order, or None if a list was edited from outside.
+
+        The result is shared between calls. `probe` compares lists without touching their items.
+        """
+        if self._roster is None:
+            slots = self.everything()
+            slots = slots[self.in_order(slots)]
+            self._roster = slots, self.tensors_at(slots)
+        lists, tensors = [record.params for record in self.groups.records], self._roster[1]
+        if probe is not None:
+            return self._roster if probe.spell_out(lists, tensors) else None
+        listed = identities(list(chain.from_iterable(lists)))
+        return self._roster if np.array_equal(listed, identities(tensors)) else None
 
     def are_in_place(self, slots: Ints) -> bool:
         """Whether the groups' lists hold these slots' tensors where they were put."""

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from optimgr._columns import Ints
 from optimgr._kernels import signatures
 from optimgr._kernels.cpu import probe
-from optimgr._torch_private import dlpack_describer
+from optimgr._torch_private import body_word, dlpack_describer
 
 _GRAD = sys.intern("grad")
 _IDS = {"tensor": Tensor, "parameter": nn.Parameter, "none": None, "grad": _GRAD}
 _CONSTANTS = np.array(
-    [(dlpack_describer(), *map(id, _IDS.values()))],
-    [(name, np.int64) for name in ("describe", *_IDS)],
+    [(dlpack_describer(), body_word(), *map(id, _IDS.values()))],
+    [(name, np.int64) for name in ("describe", "body", *_IDS)],
 )
 
 
@@ -26,8 +26,13 @@ def prepare() -> None:
     narrow, wide, flags = np.zeros(0, np.int32), np.zeros(0, np.int64), np.zeros(0, np.bool_)
     known = np.zeros((1, signatures.WIDTH), np.int64)
     locate([], narrow, known)
+    spell_out([], [])
     facts, packing = (narrow, narrow, flags, flags), (narrow, np.zeros(0, np.uint8), wide)
     survey([], [], wide, facts, packing, (known, wide, wide, wide), (narrow, narrow, wide))
+
+
+def spell_out(lists: list[list[Tensor]], joined: list[Tensor]) -> bool:
+    return bool(probe.spell_out(id(lists), len(lists), id(joined)))
 
 
 def locate(tensors: list[Tensor], layouts: Ints, known: Ints) -> Ints:

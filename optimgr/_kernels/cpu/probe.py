@@ -17,11 +17,13 @@ _word = types.int64
 _clear_error = types.ExternalFunction("PyErr_Clear", types.void())
 _get_attribute = types.ExternalFunction("PyObject_GetAttr", _word(_word, _word))
 _get_item = types.ExternalFunction("PyList_GetItem", _word(_word, _word))
+_get_size = types.ExternalFunction("PyList_Size", _word(_word))
 _set_item = types.ExternalFunction("PyList_SetItem", types.int32(_word, _word, _word))
 _release = types.ExternalFunction("Py_DecRef", types.void(_word))
 
 _TYPE_WORD = object.__basicsize__ // 8 - 1  # An object's header ends with its type.
-_LOOKAHEAD = 4
+_LOOKAHEAD = 2
+_BODY_LINES, _BODY_WORDS = 3, 8  # The pointers to storage and to autograd's data come early.
 
 
 @inlined
@@ -51,13 +53,38 @@ def _address(tensor: Any, signatures: Any, layout: Any, python: Any, found: Any)
 
 
 @inlined
-def _prefetch_ahead(tensors: Any, i: Any, count: Any) -> None:
-    """A plain tensor's object starts with a pointer to its C++ side, so fetch both in turn."""
-    if i + 2 * _LOOKAHEAD < count:
-        prefetch(_get_item(tensors, i + 2 * _LOOKAHEAD))
-        behind = pointer(_get_item(tensors, i + _LOOKAHEAD), 0)[_TYPE_WORD + 1]
-        for line in range(3):
-            prefetch(behind + 64 * line)
+def _prefetch_body(tensor: Any, python: Any, deep: Any) -> None:
+    """Start loading a tensor's C++ object or, if `deep`, what that points to.
+
+    Looking at a tensor is a chain of cache misses, which cost more than its update.
+    """
+    if python.body and _is_plain(tensor, python):
+        body = pointer(tensor, 0)[python.body]
+        for i in range(_BODY_WORDS if deep else _BODY_LINES):
+            prefetch(pointer(body, 0)[i] if deep else body + 64 * i)
+
+
+@inlined
+def _prefetch_ahead(tensors: Any, i: Any, count: Any, python: Any) -> None:
+    if i + 3 * _LOOKAHEAD < count:
+        prefetch(_get_item(tensors, i + 3 * _LOOKAHEAD))
+        _prefetch_body(_get_item(tensors, i + 2 * _LOOKAHEAD), python, False)
+        _prefetch_body(_get_item(tensors, i + _LOOKAHEAD), python, True)
+
+
+@kernel
+def spell_out(lists: Any, count: Any, joined: Any) -> Any:
+    """Whether `count` lists hold, one after another, the very items of the list `joined`."""
+    position = 0
+    for number in range(count):
+        items = _get_item(lists, number)
+        if position + _get_size(items) > _get_size(joined):
+            return False
+        for i in range(_get_size(items)):
+            if _get_item(items, i) != _get_item(joined, position):
+                return False
+            position += 1
+    return position == _get_size(joined)
 
 
 @kernel
@@ -65,7 +92,7 @@ def locate(tensors: Any, layouts: Any, signatures: Any, constants: Any) -> Any:
     """The address of each tensor in a list that has its layout's signature, else -1."""
     addresses, found = np.empty(len(layouts), np.int64), np.zeros(6, np.int64)
     for i in range(len(layouts)):
-        _prefetch_ahead(tensors, i, len(layouts))
+        _prefetch_ahead(tensors, i, len(layouts), constants[0])
         addresses[i] = _address(_get_item(tensors, i), signatures, layouts[i], constants[0], found)
     return addresses
 
@@ -94,7 +121,7 @@ def survey(
     python, found = constants[0], np.zeros(6, np.int64)
     touched, total, lane = np.empty((len(slots), 3), np.int64), 0, 0
     for i, slot in enumerate(slots):
-        _prefetch_ahead(tensors, i, len(slots))
+        _prefetch_ahead(tensors, i, len(slots), python)
         tensor = _get_item(tensors, i)
         grad = _get_attribute(tensor, python.grad) if _is_plain(tensor, python) else 0
         if grad == 0:

@@ -50,9 +50,10 @@ def step(core: Core, slots: Ints, tensors: list[Tensor]) -> bool:
 
     if lacking:
         with bound(core.store, core.registry, slots, needed, spans):
+            torch.autograd.graph.increment_version(tensors)
             backend.step(spans, options, lane, clocked=False)
     else:
+        torch.autograd.graph.increment_version(tensors)  # Before the kernel empties the cache.
         backend.step(spans, options, lane, clocked=False)
         columns.clock[slots] = spans[STEP]
-    torch.autograd.graph.increment_version(tensors)
     return True
