@@ -8,7 +8,7 @@ from torch import Tensor
 _BROADCAST_BUCKET_BYTES = 250 << 20  # As DDP's.
 
 
-def store_of(group: "dist.ProcessGroup") -> "dist.Store":
+def store_of(group: "dist.ProcessGroup") -> Any:
     return dist.distributed_c10d._get_process_group_store(group)
 
 

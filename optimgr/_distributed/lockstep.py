@@ -33,6 +33,8 @@ class Lockstep:
         *,
         structural: bool,
     ) -> T:
+        if not dist.is_initialized():  # The run is over, and this process goes on alone.
+            return act()
         self._prepare()
         call = calls.read(surgery.catch_up(core, groups=verb != "sync"), verb, arguments)
         facts = [*call.facts, *self._progress()]

@@ -7,8 +7,10 @@ import attrs
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from optimgr._distributed import Replica
 from optimgr._errors import ConflictError
 from optimgr._manager import OptimizerManager
 from optimgr.lightning import _metrics, _modes, _shapes, _strategies
@@ -124,6 +126,13 @@ class OptimizerManagerCallback(Callback):
         self._mend_modes()
         # Epochs too: after a resume from an epoch's last batch, the next starts without its hook.
         self._run_what_is_due(trainer)
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        wrapper = trainer.strategy.model
+        if isinstance(wrapper, DistributedDataParallel) and not pl_module.automatic_optimization:
+            Replica.of(wrapper).before_own_backward(loss)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -33,6 +33,7 @@ class _Copier:
     def manager(self, core: Core) -> OptimizerManager:
         model = None if core.model is None else self._module(core.model)
         manager = OptimizerManager(self._optimizer(core), model, backend="torch")
+        manager._core.warned_of_ranks = True  # It never trains.
         original, copy = core.registry, manager._core.registry
         copy.groups.labels_issued = original.groups.labels_issued
         for record, twin in zip(original.groups.records, copy.groups.records, strict=True):

@@ -13,6 +13,7 @@ _OBSTACLES: tuple[tuple[type[strategies.Strategy], str | None], ...] = (
     (strategies.ModelParallelStrategy, "shards the parameters"),
     (strategies.XLAStrategy, _XLA),
     (strategies.SingleDeviceXLAStrategy, _XLA),
+    (strategies.DDPStrategy, None),
     (strategies.ParallelStrategy, "trains in several processes, which would drift apart"),
     (strategies.SingleDeviceStrategy, None),
     (strategies.Strategy, "treats optimizers in a way that is unknown here"),
@@ -23,5 +24,5 @@ def check_served(strategy: strategies.Strategy) -> None:
     if obstacle := next(why for kind, why in _OBSTACLES if isinstance(strategy, kind)):
         raise ConflictError(
             f"OptimizerManagerCallback cannot serve {type(strategy).__name__}, which {obstacle}. "
-            "Train on one device, with Trainer(strategy='auto', devices=1)."
+            "Use strategy='ddp', or train on one device with strategy='auto' and devices=1."
         )

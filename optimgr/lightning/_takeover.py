@@ -6,10 +6,12 @@ from typing import Any
 import attrs
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core.optimizer import _MockOptimizer
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from optimgr._distributed import Replica, engine_for
 from optimgr._errors import ConflictError
 from optimgr._manager import OptimizerManager
 
@@ -35,6 +37,7 @@ class Takeover:
 
     module: LightningModule
     managers: tuple[OptimizerManager, ...]
+    _wrapper: nn.Module | None  # What the strategy trains: the module, or DDP around it.
     _flags: dict[Tensor, bool]  # The first `requires_grad`; after `finish`, only where it changed.
 
     @classmethod
@@ -49,11 +52,17 @@ class Takeover:
         if managers:
             # Only assigning the whole list renews the proxies that Lightning steps.
             trainer.strategy.optimizers = list(managers)
-        return cls(module, managers, {p: p.requires_grad for p in module.parameters()})
+        flags: dict[Tensor, bool] = {p: p.requires_grad for p in module.parameters()}
+        return cls(module, managers, trainer.strategy.model, flags)
 
     def finish(self) -> None:
         """Tell the fit's changes from those that the user makes afterwards."""
         self._flags = {p: flag for p, flag in self._flags.items() if p.requires_grad != flag}
+        if isinstance(self._wrapper, DistributedDataParallel):  # Lightning has discarded it.
+            Replica.of(self._wrapper).retire()
+            for manager in self.managers:
+                manager._core.engine, manager._core.warned_of_ranks = None, True
+        self._wrapper = None
 
     def undo(self) -> None:
         """Give the module back frozen as it came, for `configure_optimizers` to see again."""
@@ -76,6 +85,8 @@ def _manage(
         )
     else:
         manager = optimizer
+    if manager._core.engine is None:  # The module knows nothing of the wrapper around it.
+        manager._core.run_on(engine_for(manager._core.optimizer, trainer.strategy.model))
     for config in trainer.lr_scheduler_configs:
         if isinstance(config.scheduler, LRScheduler) and config.scheduler.optimizer is optimizer:
             manager.attach(config.scheduler)

@@ -85,9 +85,11 @@ def _serve(pipe, rank):
             torch.manual_seed(rank)
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", message=".*rank")
+                warnings.filterwarnings("default", message=".*It will wait")  # On a busy machine.
                 scenario(**arguments)
-            dist.barrier()
-            dist.destroy_process_group()
+            if dist.is_initialized():
+                dist.barrier()
+                dist.destroy_process_group()
         except BaseException:
             pipe.send(f"On rank {rank}:\n{traceback.format_exc()}")
         else:

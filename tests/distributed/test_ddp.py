@@ -123,6 +123,29 @@ def test_freezing_and_thawing_between_forward_and_backward():
 
 
 @on_ranks
+def test_a_gradient_made_after_a_thaw_and_before_the_next_forward_is_averaged():
+    twins = Twins()
+    twins.call("freeze", "b")
+    losses = [twins.wrapper(twins.rank, 0), (twins.twin(0, 0) + twins.twin(1, 0)) / 2]
+    twins.call("thaw", "b")
+    (losses[0] + twins.rank * twins.module.b.bias.sum()).backward()
+    (losses[1] + twins.twin.b.bias.sum() / 2).backward()
+    twins.step()
+
+
+@on_ranks
+def test_gradients_may_be_cleared_between_forward_and_backward():
+    twins = Twins(wrap=WRAPPERS["find_unused"])
+    twins.wrapper(twins.rank, 0).backward()
+    twins.manager.step()
+    twins.manager.freeze("c")
+    loss = twins.wrapper(twins.rank, 1, skip="b")
+    twins.manager.zero_grad()
+    loss.backward()
+    assert twins.module.b.bias.grad is None
+
+
+@on_ranks
 def test_wrapping_alone_equals_stock_ddp_bit_for_bit():
     ours, theirs = DDP(Chain()), DDP(Chain())
     manager = OptimizerManager(adamw(ours.parameters()), ours, backend="torch")

@@ -7,6 +7,7 @@ saw different ones would scale by different factors or skip different steps.
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -83,6 +84,8 @@ class Averager:
         self._local.difference_update(tensors)
 
     def _gradient_arrived(self, tensor: Tensor) -> None:
+        if not dist.is_initialized():
+            return
         if self._synchronises:
             self._check(tensor)
         self._local.add(tensor)

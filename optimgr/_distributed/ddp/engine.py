@@ -1,5 +1,6 @@
 """One manager on a model that is, or holds, DistributedDataParallel wrappers."""
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -32,28 +33,25 @@ class Replicated(Lockstep):
         self._replicas: list[Replica] = []
         self._guests: dict[str, Tensor] = {}
         self._private: set[Tensor] = set()  # Outside DDP when the manager came, so each rank's own.
-        self._unshared: bool = (
-            False  # Whether `restrict` was called since ranks last joined regions.
-        )
+        self._unshared = False  # Whether `restrict` was called since ranks last joined regions.
 
     def attach(self, core: Core) -> None:
         self._replicas = [Replica.of(wrapper) for wrapper in self._wrappers]
         self._replicas[0].guests.append(self._guests)
         self._private = set(self._outside(core))
-        for tensor in (p for p in self._outside(core) if p.requires_grad):
+        if trained := [tensor for tensor in self._outside(core) if tensor.requires_grad]:
             warn(
-                f"The optimizer has {core.registry.describe(tensor)}, which is outside "
+                f"The optimizer has {core.registry.describe(trained[0])}, which is outside "
                 "DistributedDataParallel, so each rank trains a copy of its own. To keep them "
                 "equal, put it in the wrapped module, or leave it out and add() it."
             )
-            break
 
     def note_restriction(self, core: Core) -> None:
         self._unshared = True
 
     def before_reading_gradients(self, core: Core) -> None:
         """Restrictions add up across ranks, as they would in one process."""
-        if self._unshared and core.restrictions:
+        if self._unshared and core.restrictions and dist.is_initialized():
             (group,) = self._groups
             agree(group, "called restrict()", self._progress(), remedy=_RESTRICT_EVERYWHERE)
             slots, tensors = surgery.roster(core)

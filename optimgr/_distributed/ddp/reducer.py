@@ -94,7 +94,7 @@ def arm(ddp: Any, loss: Tensor) -> None:
     ddp.reducer.prepare_for_backward([loss] if searches else [])
 
 
-def rebuild(ddp: Any, members: dict[str, Tensor]) -> None:
+def rebuild(ddp: Any, members: dict[str, Tensor], *, accumulating: bool) -> None:
     """Put a reducer for `members` in the old one's place. It takes no collective."""
     if not members:  # A reducer needs one. It stays idle, as this never gets a gradient.
         members = {"": torch.zeros(1, device=ddp.device, requires_grad=True)}
@@ -112,7 +112,7 @@ def rebuild(ddp: Any, members: dict[str, Tensor]) -> None:
     if ddp.static_graph:
         ddp.static_graph = False
         ddp._set_static_graph()
-    elif ddp.find_unused_parameters:
+    elif ddp.find_unused_parameters and accumulating:
         # The old reducer knew which were used under no_sync. Unarmed, this only notes a gradient.
         for position in range(len(tensors)):
             ddp.reducer._autograd_hook(position)

@@ -30,17 +30,16 @@ class _Override:
     """Stands in for a method of the wrapper. Compiled models ignore hooks that are added later."""
 
     def __init__(self, replica: "Replica", name: str, method: Callable[..., Any]) -> None:
-        self.replica, self._name, self._method = replica, name, method
+        self.replica, self._method = replica, method
+        self._original = partial(getattr(type(replica.ddp), name), replica.ddp)
 
     @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._method(partial(*self._original()), *args, **kwargs)
+        return self._method(self._original, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial, self._original()  # A copy of the wrapper has a reducer of its own.
-
-    def _original(self) -> tuple[Any, DistributedDataParallel]:
-        return getattr(type(self.replica.ddp), self._name), self.replica.ddp
+        # A copy of the wrapper has a reducer of its own, so it gets the ordinary method.
+        return partial, (self._original.func, *self._original.args)
 
 
 class Replica:
@@ -64,6 +63,10 @@ class Replica:
         # Whether the parameters may have changed since the reducer was built.
         self._stale = not reducer.fits(ddp, list(self._present.values()))
         self._ask_for_parts = True  # Whether the ranks have yet to compare which have parts.
+        self._accumulating = False  # Whether gradients hold the sum of passes under `no_sync`.
+        for other in list(parts.listeners):
+            if isinstance(other, Replica) and other.ddp.module is ddp.module:
+                other.retire()
         self._sort()
         for name, method in (
             (reducer.BEFORE_FORWARD, self._before_forward),
@@ -71,6 +74,13 @@ class Replica:
         ):
             vars(ddp)[name] = _Override(self, name, method)
         parts.listeners.add(self)
+
+    def retire(self) -> None:
+        """Take the hooks off a module that goes on without this wrapper."""
+        parts.listeners.discard(self)
+        self._averager.serve([])
+        for name in (reducer.BEFORE_FORWARD, reducer.AFTER_FORWARD):
+            vars(self.ddp).pop(name, None)
 
     # Told by managers and parts
 
@@ -86,7 +96,7 @@ class Replica:
             self._averager.average(fresh)
 
     def first_part_taken(self, tensor: Tensor) -> None:
-        if tensor in self._shapes:
+        if tensor in self._shapes and tensor not in self._parted:
             self._ask_for_parts = True
             self._averager.watch(tensor)
 
@@ -96,11 +106,13 @@ class Replica:
                 f"The gradient of {self._name(tensor)} has not been averaged over the ranks. Run "
                 "the last forward and backward pass before a step outside no_sync()."
             )
+        self._accumulating = False
 
     def before_own_backward(self, loss: Tensor) -> None:
         """For a caller that runs backward inside the forward pass, and has armed the reducer."""
         if self.ddp.require_backward_grad_sync and self._catch_up():
             reducer.arm(self.ddp, loss)
+        self._accumulating |= not self.ddp.require_backward_grad_sync
         self._expect_backward(loss)
 
     # Around the passes
@@ -111,6 +123,7 @@ class Replica:
             if self._stale:
                 self._catch_up()
                 self._ask_for_parts = True
+            self._accumulating |= not self.ddp.require_backward_grad_sync
         return original(*args, **kwargs)
 
     def _after_forward(self, original: Callable[..., Any], /, output: Any) -> Any:
@@ -127,8 +140,10 @@ class Replica:
         self._averager.expect_backward(reducer.tensors_in(output) if wanted else [])
 
     def _after_backward(self) -> None:
+        apart, self._accumulating = self._averager.tensors, False
         self._catch_up()  # Parts can be trained with no forward pass of the wrapper.
-        self._averager.average([p for p in self._averager.tensors if p.requires_grad])
+        apart = list(dict.fromkeys([*apart, *self._averager.tensors]))
+        self._averager.average([tensor for tensor in apart if tensor.requires_grad])
         if reducer.fills_unused(self.ddp):
             for tensor in self._reduced:
                 if tensor.grad is not None:
@@ -175,13 +190,8 @@ class Replica:
     def _agree_on_parts(self) -> bool:
         """Says whether any parameter has its first part on any rank."""
         ours = [n for n, p in self._present.items() if p not in self._parted and parts.has_any(p)]
-        names = {
-            name
-            for theirs in self._agree(
-                "has run a forward pass after a change or with new parts", ours
-            )
-            for name in theirs
-        }
+        shares = self._agree("ran a forward pass after a change or with new parts", ours)
+        names = {name for theirs in shares for name in theirs}
         self._parted.update(self._present[name] for name in names)
         return bool(names)
 
@@ -197,7 +207,7 @@ class Replica:
             # Resizing gives a parameter another accumulator, even if its shape stays.
             accumulators = list(map(reducer.accumulator_of, members.values()))
             if outdated := accumulators != self._accumulators:
-                reducer.rebuild(self.ddp, members)
+                reducer.rebuild(self.ddp, members, accumulating=self._accumulating)
         self._accumulators = accumulators
         self._reduced, self._kept = set(members.values()), set(members.values())
         self._sort()

@@ -129,7 +129,6 @@ def test_callbacks_listed_earlier_find_the_manager_at_fit_start():
 @pytest.mark.parametrize(
     "kind",
     [
-        strategies.DDPStrategy,
         strategies.DeepSpeedStrategy,
         strategies.FSDPStrategy,
         strategies.ModelParallelStrategy,

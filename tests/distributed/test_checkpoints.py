@@ -1,0 +1,66 @@
+import copy
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    set_model_state_dict,
+)
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.distributed.twins import Twins, shard
+
+WRAPPERS = {"ddp": DistributedDataParallel, "fsdp": shard}
+
+
+def save(engine, route, folder):
+    twins = Twins(wrap=WRAPPERS[engine])
+    twins.train()
+    twins.call("freeze", "a")
+    twins.call("move", "c", group="head", lr=0.01)
+    twins.call("reset_state", "b.bias")
+    twins.train()
+    model, manager = twins.wrapper, twins.manager
+    optimizer = manager if route == "manager" else get_optimizer_state_dict(model, manager)
+    dcp.save({"model": get_model_state_dict(model), "optimizer": optimizer}, checkpoint_id=folder)
+    if twins.rank == 0:
+        dcp_to_torch_save(folder, folder / "whole.pt")
+        torch.save([twins.twin.state_dict(), twins.alone.state_dict()], folder / "alone.pt")
+
+
+def resume(engine, folder):
+    twins = Twins(wrap=WRAPPERS[engine])
+    saved = torch.load(folder / "whole.pt", weights_only=True, mmap=True)
+    weights = copy.copy(saved["model"])
+    set_model_state_dict(twins.wrapper, weights, options=StateDictOptions(full_state_dict=True))
+    twins.manager.load_state_dict(saved["optimizer"])
+    for holder, state in zip(
+        (twins.twin, twins.alone), torch.load(folder / "alone.pt"), strict=True
+    ):
+        holder.load_state_dict(state)
+    twins.check()
+    assert twins.manager.is_frozen("a")
+    assert twins.manager.group("head").options["lr"] == 0.01
+    twins.train()
+    twins.call("thaw", "a")
+    twins.train()
+
+
+@pytest.mark.parametrize(
+    ("saver", "route", "loader"),
+    [
+        ("ddp", "manager", "ddp"),
+        ("fsdp", "manager", "fsdp"),
+        ("fsdp", "torch", "fsdp"),
+        ("fsdp", "manager", "ddp"),
+        ("ddp", "manager", "fsdp"),
+    ],
+)
+def test_saved_on_two_ranks_and_resumed_on_one_or_three(pool, tmp_path, saver, route, loader):
+    pool.run(save, 2, engine=saver, route=route, folder=tmp_path)
+    for size in (1, 3):
+        pool.run(resume, size, engine=loader, folder=tmp_path)
