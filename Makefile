@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 REPORT ?= build/gpu-report.md
 
-.PHONY: test bench lint gpu-check
+.PHONY: test bench lint soak gpu-check
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 $(ARGS)
@@ -17,6 +17,12 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Bounds checks are not part of numba's cache key, so they get a cache of their own.
+soak: $(VENV)/.dev
+	OPTIMGR_EXAMPLES=300 NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=build/checked-kernels \
+		$(BIN)/pytest tests/test_state_machine.py $(ARGS)
+	$(BIN)/python benchmarks/endurance.py
 
 # Uses $(PYTHON) as it is, with its CUDA build of torch: it installs nothing and needs no network.
 gpu-check:

@@ -223,7 +223,9 @@ class StateStore:
 
     def begin(self, slots: Ints) -> None:
         """Give slots without state what a newly built optimizer would have for them."""
-        if (schema := self.schema).eager:
+        if not (schema := self.schema).eager:
+            return
+        with suppress(torch.OutOfMemoryError):  # The next step makes whatever is missing.
             for slot, tensor in zip(slots.tolist(), self._registry.tensors_at(slots), strict=True):
                 if not self.loose.get(tensor) and not self._registry.columns.planes[slot]:
                     group = self._registry.record_of(slot).options

@@ -1,0 +1,50 @@
+"""Churn tensors of mixed sizes, and fail unless process memory levels off. Needs Linux."""
+
+import argparse
+import mmap
+import random
+from pathlib import Path
+
+import torch
+
+from optimgr import OptimizerManager
+
+
+def resident_megabytes() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=100_000)
+    steps, chance = parser.parse_args().steps, random.Random(0)
+
+    def node() -> torch.nn.Parameter:
+        return torch.nn.Parameter(torch.randn(chance.randint(1, 1024)))
+
+    nodes = [node() for _ in range(10_000)]
+    manager, samples = OptimizerManager(torch.optim.AdamW(nodes), track_grads=True), []
+    for step in range(1, steps + 1):
+        places = chance.sample(range(len(nodes)), 16)
+        manager.remove([nodes[place] for place in places])
+        for place in places:
+            nodes[place] = node()
+        new = [nodes[place] for place in places]
+        manager.add(new)
+        torch.cat(new + chance.sample(nodes, 16)).sum().backward()
+        manager.step()
+        manager.zero_grad()
+        if step % (steps // 10) == 0:
+            stats = manager.stats()
+            samples.append(resident_megabytes())
+            ratio = stats.reserved_bytes / stats.live_bytes
+            print(f"step {step:>7,}: {samples[-1]:.0f} MB resident, reserved {ratio:.2f}x live")
+
+    growth = max(samples[5:]) / max(samples[:5])
+    print(f"the second half peaks at {growth:.3f}x the first")
+    if growth > 1.03:
+        raise SystemExit("Process memory is still growing.")
+
+
+if __name__ == "__main__":
+    main()
