@@ -38,7 +38,7 @@ class Schema:
     scalars: tuple[str, ...] = ()  # Further state that is one number per tensor.
     planes: tuple[Plane, ...] = ()  # Listed where a kernel or a non-zero fresh value needs them.
     rule: np.dtype[Any] | None = None  # The options that its kernel takes.
-    read_options: Callable[[Mapping[str, Any]], tuple[Any, ...]] | None = None
+    read_options: Callable[[Mapping[str, Any]], tuple[Any, ...]] = lambda _: ()
 
     def needed(self, group: Mapping[str, Any]) -> int:
         """A bit for each listed plane that a group's options call for."""

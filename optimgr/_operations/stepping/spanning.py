@@ -1,20 +1,21 @@
 """A region step through the kernels: regions become spans of the same update as a dense step."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from optimgr._columns import Ints
-from optimgr._kernels.tables import CLOCK, COUNT, FIELDS, GRAD, GROUP, PARAM, REPEAT, STATE
+from optimgr._kernels.tables import CLOCK, COUNT, FIELDS, GRAD, PARAM, REPEAT, STATE
 from optimgr._operations.core import Core
 from optimgr._operations.stepping import dense
 from optimgr._regions.geometry import Piece, Region, Window
 from optimgr._state import binding, clocking
 
 _SPANS_AT_ONCE = 1 << 17  # Keeps the table at some megabytes, however ragged a region is.
+_SHORT_SPAN = 32  # Elements. Neighbouring cells smaller than this are worth joining.
 
 
 def plan(core: Core, slot: int, pieces: list[Piece]) -> Callable[[], None] | None:
@@ -26,41 +27,25 @@ def plan(core: Core, slot: int, pieces: list[Piece]) -> Callable[[], None] | Non
         return None
     if (backend := core.backends.get(lane, clocked=True)) is None:
         return None
-    options, _ = dense.read_options(core)
+    options = np.array([core.schema.read_options(record.options)], core.schema.rule)
     stateful = core.schema.needed(record.options) != 0
     depth = max(piece.region.depth for piece in pieces) if stateful else 0
     entry, clocks = clocking.opened(store, registry, slot, depth)
     change = binding.lacking(store, registry, slot)
     ticks = clocks.ticks if stateful else torch.ones((), dtype=torch.int32, device=tensor.device)
-    values = [_raw(piece.values, tensor) for piece in pieces]
-    runs = [_runs(piece.region) for piece in pieces]
+    pieces = [Piece(region, _raw(values, tensor)) for region, values in pieces]
+    planes = binding.plane_addresses(store, {**entry, **change})
 
     def step() -> None:
         live = store.update(slot, change) if change else entry
         oldest = max(_tick(piece.region, ticks) for piece in pieces) if stateful else 0
-        planes = np.array(binding.plane_addresses(store, live))[:, None]
-        size, reals = tensor.element_size(), tensor.element_size() // lane.dtype.itemsize
-        cell = math.prod(tensor.shape[ticks.ndim :])
-        starts, counts = (np.concatenate(column) for column in zip(*runs, strict=True))
-        grads = [
-            v.data_ptr() + (np.cumsum(n) - n) * size for v, (_, n) in zip(values, runs, strict=True)
-        ]
-        addresses = np.concatenate(grads)
-        for first in range(0, len(starts), _SPANS_AT_ONCE):
-            batch = slice(first, first + _SPANS_AT_ONCE)
-            offsets = starts[batch] * size
-            spans = np.zeros((FIELDS, len(offsets)), np.int64)
-            spans[PARAM], spans[GRAD] = tensor.data_ptr() + offsets, addresses[batch]
-            spans[STATE:COUNT] = (planes + offsets) * (planes != 0)
-            spans[COUNT], spans[GROUP] = counts[batch] * reals, record.key
-            spans[CLOCK] = ticks.data_ptr() + starts[batch] // cell * ticks.element_size()
-            spans[REPEAT] = cell * reals
+        for spans in _tables(tensor, planes, ticks, pieces):
             backend.step(spans, options, lane, clocked=True)
         torch.autograd.graph.increment_version(tensor)
         if stateful and not core.schema.counts_steps:
             for piece in pieces:
                 piece.region.write(ticks, 1)
-        elif stateful and oldest > live["step"]:
+        elif stateful and oldest > int(live["step"]):
             clocking.show(live, {"step": oldest})
         clocking.close(store, slot, clocks)
 
@@ -78,7 +63,29 @@ def _tick(region: Region, ticks: Tensor) -> int:
     counts = region.read(ticks).add_(1)
     if not isinstance(region, Window):
         region.write(ticks, counts)
-    return int(counts.max())
+    # torch copies a strided window before it takes the maximum; numpy does not.
+    return int(counts.numpy().max() if counts.is_cpu else counts.max())
+
+
+def _tables(
+    tensor: Tensor, planes: list[int], ticks: Tensor, pieces: list[Piece]
+) -> Iterator[Ints]:
+    size, reals = tensor.element_size(), 2 if tensor.is_complex() else 1
+    cell, runs = math.prod(tensor.shape[ticks.ndim :]), []
+    for region, values in pieces:
+        starts, counts = _runs(region)
+        runs.append((starts, counts, values.data_ptr() + (counts.cumsum() - counts) * size))
+    starts, counts, grads = runs[0] if len(runs) == 1 else np.hstack(runs)
+    for first in range(0, len(starts), _SPANS_AT_ONCE):
+        batch = slice(first, first + _SPANS_AT_ONCE)
+        offsets = starts[batch] * size
+        spans = np.zeros((FIELDS, len(offsets)), np.int64)
+        for row, base in (PARAM, tensor.data_ptr()), *enumerate(planes, STATE):
+            if base:
+                np.add(offsets, base, out=spans[row])
+        spans[GRAD], spans[COUNT], spans[REPEAT] = grads[batch], counts[batch] * reals, cell * reals
+        spans[CLOCK] = ticks.data_ptr() + starts[batch] // cell * ticks.element_size()
+        yield spans
 
 
 def _runs(region: Region) -> tuple[Ints, Ints]:
@@ -93,5 +100,7 @@ def _runs(region: Region) -> tuple[Ints, Ints]:
         flat = region.cells(outer, torch.device("cpu")).flat.numpy()
         return flat * math.prod(shape[outer:]) + start, np.full(len(flat), length)
     flat = region.flat.cpu().numpy()
+    if cell >= _SHORT_SPAN:
+        return flat * cell, np.full(len(flat), cell)
     breaks = np.flatnonzero(np.diff(flat, prepend=-2) != 1)
     return flat[breaks] * cell, np.diff(breaks, append=len(flat)) * cell
