@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,10 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.distributed.twins import Twins, shard
+from optimgr import match_shapes
+from tests.distributed.pool import on_ranks
+from tests.distributed.test_regions import INDICES, Field, picks
+from tests.distributed.twins import Twins, randn, shard
 
 WRAPPERS = {"ddp": DistributedDataParallel, "fsdp": shard}
 
@@ -64,3 +68,39 @@ def test_saved_on_two_ranks_and_resumed_on_one_or_three(pool, tmp_path, saver, r
     pool.run(save, 2, engine=saver, route=route, folder=tmp_path)
     for size in (1, 3):
         pool.run(resume, size, engine=loader, folder=tmp_path)
+
+
+def save_regions(folder):
+    twins = Twins(Field())
+    twins.train(each=picks(INDICES[1]))
+    twins.call("grow", "field", randn(2, 6, seed=0))
+    twins.call("freeze", "field", index=[5])
+    dcp.save({"model": twins.module, "optimizer": twins.manager}, checkpoint_id=folder)
+    if twins.rank == 0:
+        dcp_to_torch_save(folder, folder / "whole.pt")
+        torch.save(twins.alone.state_dict(), folder / "alone.pt")
+
+
+def resume_regions(folder):
+    saved, module = torch.load(folder / "whole.pt", weights_only=True), Field()
+    match_shapes(module, saved["model"])
+    module.load_state_dict(saved["model"])
+    twins = Twins(module)
+    twins.manager.load_state_dict(saved["optimizer"])
+    twins.alone.load_state_dict(torch.load(folder / "alone.pt"))
+    twins.train(each=picks(([0, 9], [5, 7], slice(2, 4))))
+
+
+def test_clocks_and_frozen_regions_resume_on_three_ranks(pool, tmp_path):
+    pool.run(save_regions, 2, folder=tmp_path)
+    pool.run(resume_regions, 3, folder=tmp_path)
+
+
+@pytest.mark.parametrize("name", ["SGD", "NAdam"])
+@on_ranks
+def test_whole_state_is_dealt_out_to_shards(name):
+    options = {"lr": 0.05, "momentum": 0.9} if name == "SGD" else {}
+    twins = Twins(wrap=shard, make=partial(getattr(torch.optim, name), **options))
+    twins.train()
+    twins.manager.load_state_dict(twins.alone.state_dict())
+    twins.train()

@@ -13,7 +13,7 @@ from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from optimgr import OptimizerManager
+from optimgr import OptimizerManager, detached
 from optimgr._distributed.ddp import reducer
 from tests.distributed.pool import on_ranks
 from tests.distributed.twins import Chain, Twins, adamw, assert_equal_on_all_ranks, linear, randn
@@ -377,3 +377,15 @@ def test_a_removed_layer_is_let_go():
     twins.train()
     gc.collect()
     assert weight() is None
+
+
+@on_ranks
+def test_a_detached_pass_through_the_wrapped_module():
+    class Cycle(Chain):
+        def forward(self, rank, step):
+            return super().forward(rank, step) + detached(self.a)(self.b.weight).square().mean()
+
+    twins = Twins(Cycle())
+    twins.train()
+    assert not detached(twins.wrapper)(twins.rank, 0).requires_grad
+    twins.train()

@@ -86,7 +86,7 @@ def _placed(
         converts = follows(value) and not schema.is_scalar(key, value, layout.shape)
         wanted = layout._replace(dtype=layout.dtype if converts else value.dtype)
         plain = type(value) is Tensor and value.layout is torch.strided
-        if plain and value.ndim and hasattr(tensor, "device_mesh"):
+        if plain and hasattr(tensor, "device_mesh") and value.ndim and value.shape == tensor.shape:
             return _shard_like(tensor, value, wanted.dtype)
         if plain and value.shape == wanted.shape and wanted.lane is not None:
             return relaid(value, wanted)
@@ -97,11 +97,8 @@ def _placed(
 
 def _shard_like(sharded: Any, whole: Tensor, dtype: torch.dtype) -> Tensor:
     """This rank's share of state that every rank has whole. It takes no collective."""
-    from torch.distributed.tensor import Replicate, distribute_tensor  # Slow to import.
+    from torch.distributed.tensor import distribute_tensor  # Slow to import.
 
-    placements = [  # A factor of Adafactor's has a dimension of size 1, which all ranks share.
-        Replicate() if each.is_shard() and whole.size(each.dim) < sharded.size(each.dim) else each
-        for each in sharded.placements
-    ]
-    shard = distribute_tensor(whole.detach(), sharded.device_mesh, placements, src_data_rank=None)
+    mesh, placements = sharded.device_mesh, sharded.placements
+    shard = distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None)
     return shard.to(sharded.device, dtype, copy=True)
