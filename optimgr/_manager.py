@@ -1,7 +1,7 @@
 """The public verbs: what each promises, and where it is carried out."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ from torch.utils.hooks import RemovableHandle
 from optimgr import _torch_private
 from optimgr._distributed import engine_for, looking, on_every_rank
 from optimgr._operations import (
-    checkpoints,
     freezing,
     membership,
     regions,
@@ -25,7 +24,6 @@ from optimgr._operations import (
     targets,
     wrapping,
 )
-from optimgr._operations.checkpoints import LoadResult
 from optimgr._operations.core import Core
 from optimgr._operations.placement import GroupRef
 from optimgr._operations.reporting import CompactionResult, Stats
@@ -36,6 +34,9 @@ from optimgr._operations.syncing import SyncResult
 from optimgr._operations.targets import Target
 from optimgr._regions.indexing import Index
 from optimgr._registry.groups import Group
+
+if TYPE_CHECKING:  # Checkpoint code loads on first use, which keeps `import optimgr` light.
+    from optimgr._operations.checkpoints.fitting import LoadResult
 
 FrozenState = Literal["keep", "drop", "offload"]
 
@@ -138,8 +139,8 @@ class OptimizerManager(Optimizer):
         """Give `new` the group, schedule and frozen status of `old`, which is forgotten.
 
         Two modules are paired by relative name, anything else by position. Leftovers of `old` are
-        removed, and those of `new` join the group of `old`'s first parameter. The model is never
-        edited, and no value is copied.
+        removed, and those of `new` join the group of `old`'s first parameter. A weight that is
+        tied to another part of the model stays managed. The model is never edited.
 
         State starts fresh unless `keep_state`, which needs equal shapes. `survivors` lists the
         slices of `old` along `dim` that lead `new`: they keep their state, and the rest are fresh.
@@ -348,8 +349,8 @@ class OptimizerManager(Optimizer):
         return tuple(record.handle for record in self._current.registry.groups.records)
 
     def __contains__(self, tensor: object) -> bool:
-        """Whether this very tensor is managed. Equal values do not count."""
-        return bool(self._current.registry.slot_of(tensor))
+        """Whether this very tensor is managed, or all that a module or a string stands for."""
+        return targets.is_managed(self._current, tensor)
 
     @looking
     def is_frozen(self, target: Target) -> bool:
@@ -380,7 +381,9 @@ class OptimizerManager(Optimizer):
 
         `torch.load(weights_only=True)` reads it, and a stock optimizer with these groups loads it.
         """
-        return checkpoints.save(self._current, self)
+        from optimgr._operations.checkpoints import saving
+
+        return saving.save(self._current, self)
 
     @on_every_rank(structural=False)
     def load_state_dict(  # type: ignore[override]
@@ -390,7 +393,7 @@ class OptimizerManager(Optimizer):
         strict: bool = True,
         by_position: bool = False,
         state_dict: dict[str, Any] | None = None,
-    ) -> LoadResult:
+    ) -> "LoadResult":
         """Rebuild membership, groups, freezing and state from a checkpoint, or from a stock one.
 
         It matches by name, checks shapes, keeps dtypes and copies. Parameter values are not in it.
@@ -398,8 +401,10 @@ class OptimizerManager(Optimizer):
         returns what did not. `by_position=True` vouches for the order where names are missing.
         `state_dict` is torch's name for `saved`.
         """
+        from optimgr._operations.checkpoints import loading
+
         saved = state_dict if saved is None else saved
-        return checkpoints.load(self._current, self, saved, strict=strict, by_position=by_position)
+        return loading.load(self._current, self, saved, strict=strict, by_position=by_position)
 
     def unwrap(self, *, force: bool = False) -> Optimizer:
         """Give back the plain optimizer, with ordinary state and none of the manager's hooks.
@@ -438,6 +443,16 @@ class OptimizerManager(Optimizer):
     @defaults.setter
     def defaults(self, defaults: dict[str, Any]) -> None:
         self._core.optimizer.defaults = defaults
+
+    @property
+    def train(self) -> Any:
+        """The wrapped optimizer's, if it has modes. Trainers look for this and for `eval`."""
+        return self._core.optimizer.train  # type: ignore[attr-defined]
+
+    @property
+    def eval(self) -> Any:
+        """See `train`."""
+        return self._core.optimizer.eval  # type: ignore[attr-defined]
 
     def register_step_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         """Run `hook(manager, args, kwargs)` before each step, of the manager or the optimizer."""

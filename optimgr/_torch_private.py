@@ -1,7 +1,7 @@
 """Private torch APIs, gathered so that an upgrade has one file to read.
 
-Those of schedulers, GradScaler, shadow modules and tensor subclasses stay with the code that is
-about nothing else.
+Those of schedulers, GradScaler, DDP, FSDP, shadow modules and tensor subclasses stay with the code
+that is about nothing else.
 """
 
 import ctypes
@@ -82,9 +82,10 @@ def registered_hooks(optimizer: Optimizer, kind: str) -> list[Callable[..., Any]
 
 def add_gradient_hook(tensor: Tensor, key: Hashable, hook: Callable[[Tensor], None]) -> None:
     """As `register_post_accumulate_grad_hook`, but with no handle and also on a frozen tensor."""
-    if tensor._post_accumulate_grad_hooks is None:
-        tensor._post_accumulate_grad_hooks = OrderedDict()
-    tensor._post_accumulate_grad_hooks[key] = hook
+    hooks = tensor._post_accumulate_grad_hooks
+    # Assigned even if it is there already, because `swap_tensors` unbinds it from autograd.
+    tensor._post_accumulate_grad_hooks = hooks = OrderedDict() if hooks is None else hooks
+    hooks[key] = hook
 
 
 def gradient_hooks(tensor: Tensor) -> dict[Any, Callable[[Tensor], None]]:
@@ -97,6 +98,11 @@ def run_own_gradient_hooks(tensor: Tensor) -> None:
     for key, hook in list(gradient_hooks(tensor).items()):
         if not isinstance(key, int):
             hook(tensor)
+
+
+def body_of(tensor: Tensor) -> int:
+    """The address of the tensor's C++ object, which `swap_tensors` changes."""
+    return tensor._cdata
 
 
 def version_of(tensor: Tensor) -> int:
@@ -134,6 +140,8 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
 
 
 def _holders(tensor: Tensor) -> tuple[int, ...]:
+    if tensor.layout is not torch.strided:
+        return ()  # Its memory cannot be watched, so it counts as observed.
     storage = tensor.untyped_storage()
     return (
         sys.getrefcount(tensor),

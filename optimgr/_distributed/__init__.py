@@ -1,7 +1,6 @@
 """Keeping the ranks of torch's distributed engines in step as the parameters change."""
 
-from optimgr._distributed.ddp.replica import Replica
 from optimgr._distributed.engines import engine_for
 from optimgr._distributed.verbs import looking, on_every_rank
 
-__all__ = ["Replica", "engine_for", "looking", "on_every_rank"]
+__all__ = ["engine_for", "looking", "on_every_rank"]

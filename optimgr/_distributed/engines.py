@@ -5,9 +5,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from optimgr._distributed.ddp.engine import Replicated
 from optimgr._distributed.fsdp import units
-from optimgr._distributed.fsdp.engine import Sharded
 from optimgr._errors import ConflictError
 from optimgr._operations.core import Engine
 
@@ -18,6 +16,10 @@ def engine_for(optimizer: Optimizer, model: nn.Module | None) -> Engine | None:
         return None
     if not isinstance(optimizer, Optimizer):  # Wrapping refuses it.
         return None
+    # Only now, so that a single process never loads them.
+    from optimgr._distributed.ddp.engine import Replicated
+    from optimgr._distributed.fsdp.engine import Sharded
+
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
     _check_served(optimizer, modules)
     wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]

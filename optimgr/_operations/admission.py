@@ -67,5 +67,5 @@ def forget_regions(core: Core, slots: Ints) -> None:
     for slot in slots[core.registry.columns.regional[slots]].tolist():
         core.frozen_cells.pop(slot, None)
         core.restrictions.pop(slot, None)
-        coverage.lift(core.registry.tensors[slot])
+        coverage.forget(core.registry.tensors[slot])
     core.registry.columns.regional[slots] = False

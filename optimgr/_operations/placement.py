@@ -15,6 +15,7 @@ from optimgr._schedules import Seat
 
 GroupRef: TypeAlias = str | int | Group
 
+_DRIFTING = {"lr", "betas", "momentum"}  # The options that schedulers change.
 _OTHER_GROUP = "Leave the option out to take the group's, or name another group."
 
 
@@ -38,8 +39,12 @@ class Placement:
             rest = {**wanted, "lr": None}
             for record in (*records, *self._drafts):
                 # The base rate is the costly part to look up, so it is compared last.
-                if opts.same({**record.start, "lr": None}, rest) and opts.same(
-                    opts.starting_options(core, record), wanted
+                if (
+                    opts.same({**record.start, "lr": None}, rest)
+                    and all(
+                        opts.same(given[k], record.options[k]) for k in given.keys() - _DRIFTING
+                    )
+                    and opts.same(opts.starting_options(core, record), wanted)
                 ):
                     return record
         opts.check_values(core, given, wanted)

@@ -14,6 +14,7 @@ from optimgr._operations.core import Core
 from optimgr._operations.placement import GroupRef
 from optimgr._operations.stepping import layouts
 from optimgr._operations.targets import Selection, Target
+from optimgr._regions import coverage
 from optimgr._regions.geometry import Region
 from optimgr._regions.indexing import Index, pick
 from optimgr._state import clocking
@@ -23,6 +24,7 @@ from optimgr._state.cells import deepened
 def restrict(core: Core, target: Target, index: Index) -> None:
     for slot, region in _regions(core, target, index).items():
         core.restrictions.setdefault(slot, []).append(region)
+        coverage.end_with_gradient(core.registry.tensors[slot], core.restrictions, slot)
         core.registry.columns.regional[slot] = True
 
 
@@ -150,7 +152,11 @@ def _reset(core: Core, regions: Mapping[int, Region]) -> None:
         for key, value in entry.items():
             if schema.is_plane(key, value, region.shape):
                 region.write(value, schema.fresh_value(key, group, value.dtype))
+        oldest_stays = int(region.read(clocks.ticks).max()) < int(entry.get("step", 0))
         for grid in clocks.grids:
             region.write(grid, 0)
-        store.install(slot, clocking.recounted(entry, clocks))
+        if oldest_stays:  # Which spares a search through all cells.
+            clocking.close(store, slot, clocks)
+        else:
+            store.install(slot, clocking.recounted(entry, clocks))
     registry.columns.regional[list(regions)] = True

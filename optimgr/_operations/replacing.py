@@ -1,6 +1,7 @@
 """Putting new tensors in the places of managed ones."""
 
 from collections.abc import Mapping
+from itertools import islice
 
 import attrs
 import numpy as np
@@ -16,8 +17,9 @@ from optimgr._operations.resizing.splice import Splice
 from optimgr._operations.targets import Selection, Target
 from optimgr._regions.indexing import Index
 from optimgr._registry import model as tree
+from optimgr._registry.names import SEARCH_LIMIT
 from optimgr._state.store import StateCopy
-from optimgr._torch_private import NormLayer
+from optimgr._torch_private import NormLayer, own_parameters
 
 
 @attrs.frozen(eq=False)
@@ -35,6 +37,7 @@ def replace(
     registry = core.registry
     leaving, coming = targets.select(core, old), targets.select(core, new, naming=True)
     slots = targets.managed(core, leaving)
+    staying = {*coming.found, *_tied_elsewhere(core, leaving)}
     arrivals = {key: p for key, p in coming.found.items() if key not in leaving.found}
     if arrivals or len(slots):
         core.refuse_if_coupled("replace any")
@@ -48,7 +51,7 @@ def replace(
     heirs: dict[int, Heir] = {}
     for before, after in _pairs(leaving, coming):
         slot = registry.slot_of(before)
-        if slot and slot not in heirs and id(before) not in coming.found and id(after) in arrivals:
+        if slot and slot not in heirs and id(before) not in staying and id(after) in arrivals:
             del arrivals[id(after)]
             # Beside a weight that is cut along its columns, a bias stays as it is.
             uncut = before.ndim <= dim and before.shape == after.shape and len(slots) > 1
@@ -58,7 +61,9 @@ def replace(
                 heirs[slot] = _heir_to_survivors(core, slot, after, survivors, dim)
     placement = Placement(core)
     record = registry.record_of(int(slots[0])) if len(slots) else placement.for_new(None, {})
-    all_frozen = len(slots) > 0 and bool(registry.frozen_now(slots).all())
+    # What is put around a module that stays, such as an adapter, is there to be trained.
+    whole = len(slots) > 0 and leaving.found.keys().isdisjoint(coming.found)
+    all_frozen = whole and bool(registry.frozen_now(slots).all())
     held = _held_counterparts(core, leaving, coming, all_frozen)
     for layer in targets.covered_modules(core, leaving) if core.holds else ():
         core.holds.release(layer)
@@ -70,7 +75,7 @@ def replace(
     if arrivals:
         added = membership.take_in(core, placement, record, list(arrivals.values()), coming.given)
         freezing.freeze_slots(core, added if all_frozen else added[:0])
-    stays = [id(tensor) in coming.found for tensor in registry.tensors_at(slots)]
+    stays = [id(tensor) in staying for tensor in registry.tensors_at(slots)]
     membership.forget(core, slots[~np.array(stays, np.bool_)])
     for layer, parent in held.items():
         core.holds.hold(layer, parent)
@@ -128,6 +133,19 @@ def succeed(core: Core, heirs: Mapping[int, Heir], names: Mapping[int, str]) -> 
     registry.columns.frozen[slots] = False
     freezing.freeze_slots(core, frozen)
     admission.welcome(core, slots)
+
+
+def _tied_elsewhere(core: Core, leaving: Selection) -> set[int]:
+    """The ids of the old modules' parameters that the rest of the model goes on using."""
+    if core.model is None or not leaving.modules:
+        return set()
+    inside = targets.covered_modules(core, leaving)
+    return leaving.found.keys() & {
+        id(tensor)
+        for _, module in islice(tree.modules(core.model), SEARCH_LIMIT)
+        if module not in inside
+        for tensor in islice(own_parameters(module).values(), SEARCH_LIMIT)
+    }
 
 
 def _sole_module(selection: Selection) -> nn.Module | None:

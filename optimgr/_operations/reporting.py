@@ -100,7 +100,9 @@ def summary(core: Core) -> str:
         lines += ["", *_module_table(core)]
     lines.append("")
     lines += [f"{s.backend} steps {s.tensors:,} tensors ({s.reason})" for s in total.backends]
-    if core.holds:
+    if core.frozen_cells:
+        lines.append(f"tensors with a frozen region: {len(core.frozen_cells):,}")
+    if len(core.holds):
         lines.append(f"normalisation layers held in eval mode: {len(core.holds):,}")
     return "\n".join(lines).rstrip()
 

@@ -67,9 +67,19 @@ def managed(core: Core, selection: Selection) -> Ints:
         what += f" and the {len(tensors) - 1} others named are" if len(tensors) > 1 else " is"
         raise InvalidValueError(
             f"{what[0].upper()}{what[1:]} not managed. Call add() first, or sync() if the model "
-            "or param_groups were edited by hand."
+            "or param_groups were edited by hand. A string names what is in the model now."
         )
     return slots[np.flatnonzero(slots)]
+
+
+def is_managed(core: Core, target: object) -> bool:
+    if not isinstance(target, str | nn.Module):
+        return bool(core.registry.slot_of(target))
+    try:
+        slots = core.registry.slots_of(select(core, target).tensors)
+    except UnknownNameError:
+        return False
+    return len(slots) > 0 and bool(slots.all())
 
 
 def covered_modules(core: Core, selection: Selection) -> dict[nn.Module, nn.Module | None]:

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from optimgr._errors import ConflictError, InvalidTypeError
 from optimgr._kernels.backends import Backends
-from optimgr._operations import membership, surgery
+from optimgr._operations import admission, membership, surgery
 from optimgr._operations.checkpoints.hooks import before_own_load
 from optimgr._operations.core import Core
 from optimgr._operations.stepping import layouts, step
@@ -35,8 +35,11 @@ class _Wiring:
         else:
             core.engine.carry_out(core, verb, {"param_group": param_group}, add, structural=True)
 
-    def before_step(self, *_: Any) -> None:
-        step.before_own_step(self._core)
+    def before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], step.before_own_step(self._core, args[1]), *args[2:]), kwargs
+        closure = step.before_own_step(self._core, kwargs.get("closure"))
+        return args, kwargs if closure is None else {**kwargs, "closure": closure}
 
     def after_load(self, _: Optimizer) -> None:
         surgery.catch_up(self._core)
@@ -113,6 +116,7 @@ def unwrap(core: Core, force: bool) -> Optimizer:
         step.refuse_regions(core, "unwrap() would lose that. Pass force=True to accept it.")
     layouts.check(core, *surgery.roster(core))
     core.store.hand_back()
+    admission.forget_regions(core, registry.everything())
     for layer, _ in core.holds.items():
         core.holds.release(layer)
     if core.tracker is not None:

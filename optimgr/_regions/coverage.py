@@ -1,7 +1,10 @@
-"""A dense gradient that was padded by `grow` covers only the elements it was computed for.
+"""What a dense gradient stands for, when that is less than all of its parameter.
 
-The note sits on the gradient and so goes away with it. Another backward pass ends it too.
+Both kinds of limit belong to one gradient, and users discard gradients without telling anyone. So
+a hook ends them at the next backward pass.
 """
+
+import weakref
 
 from torch import Tensor
 
@@ -9,11 +12,13 @@ from optimgr._regions.geometry import Region
 from optimgr._torch_private import add_gradient_hook, gradient_hooks
 
 _NOTE = "_optimgr_covers"
+_RESTRICTED = "_optimgr_restricted"
 
 
 def limit(parameter: Tensor, region: Region) -> None:
+    """Note on a gradient that was padded by `grow` which elements it was computed for."""
     vars(parameter.grad)[_NOTE] = region
-    add_gradient_hook(parameter, _NOTE, lift)
+    add_gradient_hook(parameter, _NOTE, _lift)
 
 
 def of(gradient: Tensor) -> Region | None:
@@ -21,6 +26,26 @@ def of(gradient: Tensor) -> Region | None:
     return region
 
 
-def lift(parameter: Tensor) -> None:
+def end_with_gradient(parameter: Tensor, restrictions: dict[int, list[Region]], slot: int) -> None:
+    """Drop `restrictions[slot]` once backward makes a gradient in the place of the present one."""
+    if parameter.grad is None:
+        gradient_hooks(parameter).pop(_RESTRICTED, None)
+        return
+    gradient = weakref.ref(parameter.grad)
+
+    def check(parameter: Tensor) -> None:
+        if parameter.grad is not gradient():
+            restrictions.pop(slot, None)
+            del gradient_hooks(parameter)[_RESTRICTED]
+
+    add_gradient_hook(parameter, _RESTRICTED, check)
+
+
+def forget(parameter: Tensor) -> None:
+    gradient_hooks(parameter).pop(_RESTRICTED, None)
+    _lift(parameter)
+
+
+def _lift(parameter: Tensor) -> None:
     if gradient_hooks(parameter).pop(_NOTE, None) and parameter.grad is not None:
         vars(parameter.grad).pop(_NOTE, None)

@@ -16,6 +16,8 @@ from optimgr._regions.merging import merged
 
 aten = torch.ops.aten
 
+_FEW = 64
+
 
 @attrs.define
 class _Sum:
@@ -23,6 +25,7 @@ class _Sum:
 
     pieces: list[Piece]
     is_merged: bool
+    most: int = _FEW  # How many pieces may wait to be merged.
 
 
 class RegionGradient(Tensor):
@@ -52,19 +55,26 @@ class RegionGradient(Tensor):
         total = self._sum
         if not total.is_merged:
             total.pieces, total.is_merged = merged(total.pieces), True
-        # `model.to(...)` converts a gradient by assigning its `.data`, which leaves these behind.
-        return [_converted(piece, self.device, self.dtype) for piece in total.pieces]
+        return list(total.pieces)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """Users clip this way, and `model.to(...)` converts this way."""
+        if not isinstance(other, RegionGradient):
+            raise _unsupported("assigning an ordinary tensor to its data")
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        self._sum = other._sum
 
     def accumulate(self, pieces: list[Piece]) -> None:
         total = self._sum
         total.is_merged = not total.pieces and len(pieces) <= 1
-        for piece in pieces:
-            # A reused slice comes again and again, and must not pile up.
-            twins = (i for i, held in enumerate(total.pieces) if held.region is piece.region)
-            if (twin := next(twins, None)) is None:
-                total.pieces.append(piece)
-            else:
-                total.pieces[twin] = Piece(piece.region, total.pieces[twin].values + piece.values)
+        total.pieces += pieces
+        if len(total.pieces) > total.most:  # A reused slice must not pile up.
+            total.most = 2 * len(self.pieces) + _FEW
 
     def to_dense(self, *_: Any, **__: Any) -> Tensor:
         """An ordinary tensor, with zeros outside the regions."""
@@ -91,11 +101,7 @@ class RegionGradient(Tensor):
         handler = _HANDLERS.get(op.overloadpacket)
         result = NotImplemented if handler is None else handler(op, *args, **(kwargs or {}))
         if result is NotImplemented:
-            raise ConflictError(
-                f"This gradient comes from optimgr.part and holds only regions, so it does not "
-                f"support {op.overloadpacket.__name__} like this. Step its parameter with an "
-                "OptimizerManager, or look at a copy from to_dense()."
-            )
+            raise _unsupported(f"{op.overloadpacket.__name__} like this")
         return result
 
 
@@ -115,6 +121,13 @@ def pieces_of(gradient: Tensor) -> list[Piece]:
     return merged([Piece(Cells(shape, len(indices), flat), values)])
 
 
+def _unsupported(what: str) -> ConflictError:
+    return ConflictError(
+        f"This gradient comes from optimgr.part and holds only regions, so it does not support "
+        f"{what}. Step its parameter with an OptimizerManager, or look at a copy from to_dense()."
+    )
+
+
 def _rebuilt(like: Tensor, strides: tuple[int, ...], pieces: list[Piece]) -> RegionGradient:
     return RegionGradient(like, _Sum(pieces, is_merged=True), strides=strides)
 
@@ -131,10 +144,12 @@ def _alias(_: Any, gradient: RegionGradient) -> Tensor:
 
 
 def _copy(_: Any, gradient: RegionGradient, **options: Any) -> RegionGradient:
-    changes = {key: options[key] for key in ("dtype", "device") if options.get(key) is not None}
-    return RegionGradient(
-        gradient, _Sum([*gradient._sum.pieces], gradient._sum.is_merged), **changes
-    )
+    device, dtype = options.get("device") or gradient.device, options.get("dtype") or gradient.dtype
+    pieces = list(gradient._sum.pieces)
+    if (device, dtype) != (gradient.device, gradient.dtype):
+        pieces = [_converted(piece, device, dtype) for piece in pieces]
+    total = attrs.evolve(gradient._sum, pieces=pieces)
+    return RegionGradient(gradient, total, device=device, dtype=dtype)
 
 
 def _blank(_: Any, gradient: RegionGradient, shape: Any, strides: Any, **__: Any) -> Any:
@@ -189,11 +204,11 @@ def _own_values(gradient: Tensor) -> list[Tensor]:
     return [piece.values for piece in gradient._sum.pieces]
 
 
-def _change(op: Any, gradient: Tensor, *operands: Any) -> Any:
+def _change(op: Any, gradient: Tensor, *operands: Any, **options: Any) -> Any:
     if not _are_numbers(operands):
         return NotImplemented
     for values in _own_values(gradient):
-        op(values, *operands)
+        op(values, *operands, **options)
     return gradient
 
 
@@ -205,10 +220,10 @@ def _change_each(op: Any, gradients: list[Tensor], *operands: Any) -> Any:
     return None
 
 
-def _changed(op: Any, gradient: Tensor, *operands: Any) -> Any:
+def _changed(op: Any, gradient: Tensor, *operands: Any, **options: Any) -> Any:
     if not isinstance(gradient, RegionGradient) or not _are_numbers(operands):
         return NotImplemented
-    pieces = [Piece(region, op(values, *operands)) for region, values in gradient.pieces]
+    pieces = [Piece(region, op(values, *operands, **options)) for region, values in gradient.pieces]
     return RegionGradient.of(gradient, pieces)
 
 
@@ -239,22 +254,19 @@ def _norm_each(op: Any, gradients: list[Tensor], order: Any = 2, dtype: Any = No
     return [_norm(op, gradient, order, dtype=dtype) for gradient in gradients]
 
 
-_HANDLERS: dict[Any, Callable[..., Any]] = {
-    getattr(aten, name): handler
-    for names, handler in {
-        "detach alias": _alias,
-        "clone _to_copy": _copy,
-        "new_empty_strided": _blank,
-        "copy_": _assign,
-        "add add_": _add,
-        "mul div clamp": _changed,
-        "mul_ div_ clamp_ clamp_min_ clamp_max_": _change,
-        "_foreach_mul_ _foreach_div_ _foreach_clamp_min_ _foreach_clamp_max_": _change_each,
-        "_amp_foreach_non_finite_check_and_unscale_": _change_each,
-        "zero_": _empty,
-        "_foreach_zero_": _empty_each,
-        "linalg_vector_norm norm": _norm,
-        "_foreach_norm": _norm_each,
-    }.items()
-    for name in names.split()
+_SUPPORTED: dict[str, Callable[..., Any]] = {
+    "detach alias": _alias,
+    "clone _to_copy": _copy,
+    "new_empty_strided": _blank,
+    "copy_": _assign,
+    "add add_": _add,
+    "mul div clamp": _changed,
+    "mul_ div_ clamp_ clamp_min_ clamp_max_": _change,
+    "_foreach_mul_ _foreach_div_ _foreach_clamp_min_ _foreach_clamp_max_": _change_each,
+    "_amp_foreach_non_finite_check_and_unscale_": _change_each,
+    "zero_": _empty,
+    "_foreach_zero_": _empty_each,
+    "linalg_vector_norm norm": _norm,
+    "_foreach_norm": _norm_each,
 }
+_HANDLERS = {getattr(aten, op): run for ops, run in _SUPPORTED.items() for op in ops.split()}

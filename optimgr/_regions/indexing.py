@@ -38,8 +38,7 @@ def pick(index: Index, shape: torch.Size, device: torch.device) -> Picked:
     if depth == 1 and len(items) == len(cuts):
         return Picked(Cells(shape, 1, cuts[0].flatten()), (*cuts[0].shape, *shape[1:]))
     flat = _positions(items, shape, depth, device)
-    sizes = iter(shape[depth:])
-    rest = (1 if item is None else next(sizes) for item in items[_leading(items, depth) :])
+    rest = (1 if item is None else len(item) for item in items[_leading(items, depth) :])
     return Picked(Cells(shape, depth, flat.flatten()), (*flat.shape, *rest))
 
 
@@ -90,7 +89,9 @@ def _converted(item: Any) -> Any:
         if isinstance(item, list) and item and isinstance(item[0], list | tuple):
             raise InvalidTypeError("a list of lists is ambiguous. Pass a tuple or a tensor.")
         try:
-            item = torch.tensor(np.ascontiguousarray(item) if len(item) else np.zeros(0, np.int64))
+            item = torch.tensor(
+                np.ascontiguousarray(item) if len(item) else np.zeros(0, np.int64), device="cpu"
+            )
         except (TypeError, ValueError) as error:
             raise InvalidTypeError("a list of indices must hold integers or booleans.") from error
     if isinstance(item, Tensor):

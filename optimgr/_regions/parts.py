@@ -1,5 +1,6 @@
 """`part(p)[index]`: values whose gradient has the size of the region."""
 
+import copy
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -76,8 +77,8 @@ class Parts:
             vars(parameter)[_MARK] = True
         if isinstance(region, Window):
             return _view(parameter, region, shape)
-        copy: Tensor = _Lookup.apply(parameter, region, shape)
-        return copy
+        values: Tensor = _Lookup.apply(parameter, region, shape)
+        return values
 
 
 def _view(parameter: Tensor, window: Window, shape: tuple[int, ...]) -> Tensor:
@@ -96,6 +97,11 @@ def _view(parameter: Tensor, window: Window, shape: tuple[int, ...]) -> Tensor:
     leaf = window.read(parameter.detach()).view(shape).detach()
     if not leaf.is_inference():
         leaf.requires_grad_().register_post_accumulate_grad_hook(hand_over)
+    # A copy of a model that keeps this part needs a part of its own parameter, not a bare leaf.
+    vars(leaf).update(
+        __reduce_ex__=lambda _: (_view, (parameter, window, shape)),
+        __deepcopy__=lambda memo: _view(copy.deepcopy(parameter, memo), window, shape),
+    )
     return leaf
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from optimgr._registry.model import direct_parameters
+from optimgr._registry.model import direct_parameters, parameters
 
 
 class _HeldTrain:
@@ -53,6 +53,9 @@ class Holds:
     def __contains__(self, layer: nn.Module) -> bool:
         return layer in self._holds and self._holds[layer] is _hold_on(layer)
 
+    def __bool__(self) -> bool:
+        return bool(self._holds)
+
     def __len__(self) -> int:
         return sum(map(self.__contains__, self._holds))
 
@@ -70,9 +73,17 @@ class Holds:
             layer.train(hold.mode())
 
     def release_owners(self, ids: Container[int]) -> None:
-        """Release each layer that has a parameter with one of these ids."""
-        for layer, _ in self.items():
-            if any(id(tensor) in ids for tensor in direct_parameters(layer)):
+        """Release each layer that has a parameter with one of these ids.
+
+        A layer without parameters goes when all those of the module around it do.
+        """
+        for layer, parent in self.items():
+            if own := direct_parameters(layer):
+                gone = any(id(tensor) in ids for tensor in own)
+            else:
+                around = [] if parent is None else [id(tensor) for _, tensor in parameters(parent)]
+                gone = bool(around) and all(key in ids for key in around)
+            if gone:
                 self.release(layer)
 
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from optimgr._registry import model as tree
 
-# How far `add` looks for a new tensor in the model. It covers whole networks of the usual size,
+# How far a verb looks for a tensor in the model. It covers whole networks of the usual size,
 # and keeps one more node of a huge tree cheap. What it misses, the next full walk finds.
-_SEARCH_LIMIT = 4096
+SEARCH_LIMIT = 4096
 
 
 class Names:
@@ -60,7 +60,7 @@ class Names:
         if self.model is None:
             return
         missing = dict(slots)
-        for name, tensor in tree.newest_first(self.model, _SEARCH_LIMIT + 4 * len(slots)):
+        for name, tensor in tree.newest_first(self.model, SEARCH_LIMIT + 4 * len(slots)):
             if slot := missing.pop(id(tensor), 0):
                 self.last_seen[slot] = name
             if not missing:

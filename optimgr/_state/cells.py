@@ -53,14 +53,28 @@ class Clocks:
         keys = [key for key in ("step", *self.scalars) if key in entry]
         self.shown = {key: (entry[key], float(entry[key])) for key in keys}
 
+    def describes(self, entry: Entry) -> bool:
+        """Whether `entry` is this state still, perhaps in a new dict or on another device."""
+        if entry is self.entry:
+            return True
+        pairs = [(value, self.entry.get(key)) for key, value in entry.items()]
+        return any(
+            isinstance(new, Tensor) and (new is old or _is_elsewhere(new, old))
+            for new, old in pairs
+        )
+
     def take_assignments(self) -> None:
         """A scalar that was assigned or changed in place since `attach` sets every cell."""
         for key, (held, shown) in self.shown.items():
             value = self.entry.get(key, held)
-            if value is not held or float(value) != shown:
+            if float(value) != shown or not (value is held or _is_elsewhere(value, held)):
                 self.scalars.get(key, self.ticks).fill_(float(value))
         self.attach(self.entry)
 
     def deepen(self, shape: torch.Size, depth: int) -> None:
         scalars = {key: deepened(grid, shape, depth) for key, grid in self.scalars.items()}
         self.ticks, self.scalars = deepened(self.ticks, shape, depth), scalars
+
+
+def _is_elsewhere(new: Any, old: Any) -> bool:
+    return isinstance(new, Tensor) and isinstance(old, Tensor) and new.device != old.device

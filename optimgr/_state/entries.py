@@ -54,13 +54,17 @@ def followed(entry: Entry, old: Layout, new: Layout, schema: Schema) -> Entry:
             return value if wanted.fits(value) else relaid(value, wanted)
         return value.to(device, dtype)
 
-    converted = {key: convert(key, value) for key, value in entry.items()}
+    with torch.inference_mode(False):
+        converted = {key: convert(key, value) for key, value in entry.items()}
     return {key: value for key, value in converted.items() if value is not entry[key]}
 
 
 def cloned(value: Any, device: torch.device | str | None = None) -> Any:
     """A deep copy of state, in which no tensor shares or over-holds memory."""
     if isinstance(value, Tensor):
+        if torch.is_inference_mode_enabled():  # Its tensors could not be updated afterwards.
+            with torch.inference_mode(False):
+                return cloned(value, device)
         return value.detach().to(device or value.device, copy=True)
     if type(value) is dict:
         return {key: cloned(item, device) for key, item in value.items()}

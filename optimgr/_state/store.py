@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from optimgr._arena import ledger
 from optimgr._columns import Ints, split_by
+from optimgr._errors import warn
 from optimgr._kernels.backends import Backends
 from optimgr._kernels.layout import Layout
 from optimgr._registry.registry import Registry
@@ -132,9 +133,16 @@ class StateStore:
         if clocks is None:
             return None
         entry = self.loose.get(self._registry.tensors[slot])
-        if entry is not clocks.entry or not entry:
+        if not (entry and clocks.describes(entry)):
             del self._clocks[slot]
+            if entry and clocks.differ:
+                warn(
+                    f"The state of {self._registry.describe(self._registry.tensors[slot])} was "
+                    "replaced, so its elements, whose step counts differed, now share one. To "
+                    "keep them, save and load through the manager."
+                )
             return None
+        clocks.entry = entry
         clocks.take_assignments()
         return clocks
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from optimgr._distributed import Replica
+from optimgr._distributed.ddp.replica import Replica
 from optimgr._errors import ConflictError
 from optimgr._manager import OptimizerManager
 from optimgr.lightning import _metrics, _modes, _shapes, _strategies

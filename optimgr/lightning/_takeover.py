@@ -11,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from optimgr._distributed import Replica, engine_for
+from optimgr._distributed import engine_for
+from optimgr._distributed.ddp.replica import Replica
 from optimgr._errors import ConflictError
 from optimgr._manager import OptimizerManager
 

@@ -283,3 +283,9 @@ def test_equal_values_are_not_the_same_parameter():
     manager.add(params[3])
     assert members(manager) == [ids([params[0], *params[2:]])]
     assert [p.requires_grad for p in params] == [True, True, False, True]
+
+
+def test_an_option_that_is_given_is_not_traded_for_one_edited_by_hand():
+    manager = OptimizerManager(optim.AdamW(make_params((1,)), weight_decay=0.1))
+    manager.group(0).options["weight_decay"] = 0.0
+    assert manager.add(make_params((1,)), weight_decay=0.1).options["weight_decay"] == 0.1

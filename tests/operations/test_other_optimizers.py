@@ -175,3 +175,12 @@ def test_a_subclass_may_set_up_new_groups_itself():
     manager.add_param_group({"params": make_params((1,), (1,))})
     assert manager.add(make_params((1,), (1,), (1,)), lr=0.5).options["width"] == 3
     assert [group["width"] for group in manager.param_groups] == [1, 2, 3]
+
+
+def test_modes_of_the_wrapped_optimizer_are_reachable_only_if_it_has_them():
+    class Modal(optim.SGD):
+        def train(self):
+            return "training"
+
+    assert OptimizerManager(Modal(make_params((1,)))).train() == "training"
+    assert not hasattr(OptimizerManager(optim.SGD(make_params((1,)))), "eval")

@@ -215,3 +215,22 @@ def test_sync_follows_surgery_on_param_groups(make, track, edit):
     assert members(manager) == expected
     solos.train(manager)
     assert len(optimizer.state_dict()["state"]) == len(listed)
+
+
+@pytest.mark.parametrize("swapped_first", [False, True])
+def test_a_weight_that_the_model_still_uses_elsewhere_stays_managed(swapped_first):
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
+    old, new = model[1], nn.Linear(3, 2)
+    old.weight = model[0].weight
+    manager = OptimizerManager(optim.Adam(model.parameters()), model)
+    model[1] = new if swapped_first else old
+    manager.replace(old, new)
+    assert [each in manager for each in ("0.weight", new, old.bias, "nothing")] == [1, 1, 0, 0]
+
+
+def test_an_adapter_around_a_frozen_layer_trains():
+    layer, adapter = nn.Linear(3, 3), nn.Linear(3, 3)
+    manager = OptimizerManager(optim.Adam(layer.parameters()))
+    manager.freeze(layer)
+    manager.replace(layer, nn.Sequential(layer, adapter))
+    assert (manager.is_frozen(layer), manager.is_frozen(adapter)) == (True, False)

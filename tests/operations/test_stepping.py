@@ -340,3 +340,14 @@ def test_a_compiled_model_trains_freezes_and_thaws_like_a_plain_one(track):
     torch.compiler.reset()
     assert_same(nets[0].state_dict(), nets[1].state_dict())
     assert_trained_alike(optimizers[0], nets[0].parameters(), optimizers[1], nets[1].parameters())
+
+
+def test_tracking_goes_on_after_a_swap_of_all_tensors():
+    params = make_params((3,), (2,))
+    twins = twins_of(params)
+    manager, stock = OptimizerManager(optim.Adam(params), track_grads=True), optim.Adam(twins)
+    for _ in range(3):
+        train([(manager, params), (stock, twins)], 2)
+        for param in params:
+            torch.utils.swap_tensors(param, torch.nn.Parameter(param.detach().clone()))
+    assert_trained_alike(manager, params, stock, twins)

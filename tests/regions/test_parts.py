@@ -313,3 +313,37 @@ def test_parts_work_inside_a_compiled_model():
     loss(torch.tensor([1, 3])).backward()
     twin[[1, 3]].sin().sum().backward()
     assert_same(p.grad.to_dense(), twin.grad)
+
+
+def test_assigning_the_gradients_data_takes_effect():
+    (p,) = make_params((5, 3))
+    part(p)[3].sum().backward()
+    p.grad.data = p.grad.data.clamp(-0.25, 0.25)
+    assert p.grad.to_dense().sum() == 0.75
+    with pytest.raises(OptimgrError, match="ordinary tensor"):
+        p.grad.data = torch.ones(5, 3)
+
+
+def test_a_reused_part_does_not_pile_up():
+    (p,) = make_params((5, 3))
+    window = part(p)[1:3, 1:]
+    for _ in range(300):
+        window.sum().backward()
+    assert len(p.grad._sum.pieces) < 100
+    assert p.grad.to_dense().sum() == 4 * 300
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copied_model_has_parts_of_its_own_parameters(duplicate):
+    model = nn.Embedding(5, 3)
+    model.window = part(model.weight)[:2]
+    twin = duplicate(model)
+    twin.window.sum().backward()
+    assert model.weight.grad is None
+    assert twin.weight.grad.to_dense().sum() == 6
+
+
+def test_a_list_of_rows_ignores_the_default_device():
+    (p,) = make_params((5, 3))
+    with torch.device("meta"):
+        assert torch.equal(part(p)[[1]], p[1:2])

@@ -75,11 +75,13 @@ def test_from_one_row_to_none_and_back_while_an_old_loss_is_alive(name):
         oracle.check(manager, p)
 
 
-@pytest.mark.parametrize(("rows", "keep"), [(1, [0, 0, 0]), (2, [1, 0])])
-def test_a_loss_from_before_the_resize_refuses_backward(rows, keep):
+@pytest.mark.parametrize(
+    ("rows", "verb", "argument"), [(1, "grow", values(2, 2)), (2, "prune", [1, 0])]
+)
+def test_a_loss_from_before_the_resize_refuses_backward(rows, verb, argument):
     manager, p, _ = build("SGD", shape=(rows, 2))
     old_loss = p.sum()
-    manager.prune(p, keep)
+    getattr(manager, verb)(p, argument)
     with pytest.raises(OptimgrError, match="computed before"):
         old_loss.backward()
     assert p.grad is None
@@ -170,6 +172,8 @@ def test_growing_updates_the_owners_and_leaves_siblings():
         lambda m: m.grow("*", torch.ones(1, 3)),
         lambda m: m.prune("*", torch.ones(3, dtype=torch.bool)),
         lambda m: m.prune("*", [0], dim=1),
+        lambda m: m.prune("*", 2),
+        lambda m: m.prune("*", [1, 0, 1, 1]),
         lambda m: m.prune("weight", torch.zeros(2, 2, dtype=torch.long)),
         lambda m: m.replace("weight", nn.Parameter(torch.ones(1, 3)), survivors=[0, 1]),
         lambda m: m.replace("weight", nn.Parameter(torch.ones(4, 2)), survivors=[0]),

@@ -299,3 +299,84 @@ def test_a_slice_part_is_reused_across_steps_compaction_and_freezing(track_grads
         manager.compact()
         oracle.check(manager, p)
         assert torch.equal(window, p[1:3, :2])
+
+
+@pytest.mark.parametrize("discard", ["by hand", "restore", "freeze"])
+def test_a_restriction_ends_with_its_gradient(discard):
+    manager, p, oracle = build("AdamW")
+    snapshot = manager.snapshot()
+    p.sum().backward()
+    manager.restrict(p, 0)
+    if discard == "restore":
+        manager.restore(snapshot)
+    elif discard == "freeze":
+        manager.freeze(p), manager.thaw(p)
+    p.grad = None
+    p.sum().backward()
+    manager.restrict(p, 1)
+    p.sum().backward()
+    p.grad = p.grad / 2
+    manager.step()
+    oracle.step(torch.ones_like(p), oracle.mask(1))
+    oracle.check(manager, p)
+
+
+@pytest.mark.parametrize("route", ["own", "keyword", "patched"])
+def test_the_optimizers_own_step_refuses_regions_that_its_closure_makes(route):
+    first, p = params = make_params((2,), (4,))
+    optimizer, before = optim.AdamW(params), twins_of(params)
+    manager, own_step = OptimizerManager(optimizer), optimizer.step
+    optimizer.step = lambda closure: own_step(closure)
+
+    def closure():
+        (first.sum() + p.sum()).backward()
+        manager.restrict(p, 0)
+
+    steps = {"own": own_step, "keyword": lambda c: own_step(closure=c), "patched": manager.step}
+    with pytest.raises(optimgr.OptimgrError, match="only a region"):
+        steps[route](closure)
+    assert_same(params, before, exact=True)
+
+
+def test_a_class_that_counts_in_its_groups_is_refused_even_if_registered():
+    class Counting(Lion):
+        def step(self, closure=None):
+            self.param_groups[0]["count"] = self.param_groups[0].get("count", 0) + 1
+            super().step()
+
+    optimgr.register_optimizer(Counting, elementwise=True)
+    (p,) = params = make_params((4,))
+    manager, before = OptimizerManager(Counting(params)), twins_of(params)
+    part(p)[:2].sum().backward()
+    with pytest.raises(optimgr.OptimgrError, match="state in its groups"):
+        manager.step()
+    assert "count" not in manager.param_groups[0]
+    assert_same(params, before, exact=True)
+
+
+def test_clocks_survive_a_new_dict_of_the_same_tensors_and_their_loss_is_told():
+    manager, p, oracle = build("Adam")
+    optimizer = manager._core.optimizer
+    step(manager, p, oracle, [[0]])
+    manager.state[p] = {key: value.to("cpu") for key, value in manager.state[p].items()}
+    step(manager, p, oracle, [[0, 1]])
+    optimizer.load_state_dict(optimizer.state_dict())
+    step(manager, p, oracle, [...])
+    manager.state[p] = {key: value.clone() for key, value in manager.state[p].items()}
+    backward(p, [...], 0)
+    with pytest.warns(UserWarning, match="now share one"):
+        manager.step()
+
+
+@pytest.mark.parametrize("name", ["Adam", "NAdam"])
+def test_verbs_in_inference_mode_leave_state_that_trains(name):
+    manager, p, oracle = build(name)
+    p.sum().backward()
+    manager.step(), manager.zero_grad()
+    oracle.step(torch.ones_like(p), oracle.mask(...))
+    with torch.inference_mode():
+        manager.reset_state(p, index=0)
+        manager.restore(manager.snapshot())
+        manager.freeze(p, index=1)
+    oracle.reset(oracle.mask(0))
+    step(manager, p, oracle, [...], ignored=1)

@@ -92,3 +92,12 @@ def test_a_failed_allocation_loses_nothing(monkeypatch):
     with pytest.raises(torch.OutOfMemoryError):
         manager.compact()
     assert_same(state_of(manager, params), before, exact=True)
+
+
+def test_sparse_state_is_left_alone():
+    table = torch.nn.Embedding(5, 3, sparse=True)
+    manager = OptimizerManager(optim.SGD(table.parameters(), momentum=0.9))
+    table(torch.tensor([1])).sum().backward()
+    manager.step()
+    assert manager.compact().moved_bytes == 0
+    assert manager.state[table.weight]["momentum_buffer"].to_dense().sum() == 3

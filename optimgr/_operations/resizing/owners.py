@@ -31,6 +31,8 @@ def refit(module: nn.Module) -> None:
         module.kernel_size = shape[2:]
     elif isinstance(module, NormLayer):
         module.num_features = shape[0]
+    elif isinstance(module, nn.PReLU):
+        module.num_parameters = shape[0]
     elif isinstance(module, nn.GroupNorm):
         module.num_channels = shape[0]
     elif isinstance(module, nn.LayerNorm | nn.RMSNorm):

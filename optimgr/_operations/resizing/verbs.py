@@ -59,7 +59,7 @@ def grow(core: Core, target: Target, values: Tensor, dim: int, state_from: Any) 
             f"state_from picks {len(parents)} slices of {name()} for {values.shape[dim]} new ones."
         )
     splice = Splice(dim, tensor.shape[dim], added=values.shape[dim], parents=parents)
-    _resize(core, selection, {slots[0]: splice}, values)
+    _resize(core, selection, {slots[0]: splice}, values.to_dense())
 
 
 def prune(core: Core, target: Target, keep: Any, dim: int) -> None:
@@ -69,15 +69,28 @@ def prune(core: Core, target: Target, keep: Any, dim: int) -> None:
         tensor = core.registry.tensors[slot]
         along = checked_dim(core, tensor, dim)
         if (size := tensor.shape[along]) not in picked:
-            picked[size] = positions(core, tensor, along, keep)
+            picked[size] = _each_once(core, tensor, keep, positions(core, tensor, along, keep))
         splices[slot] = Splice(along, size, kept=picked[size])
     _resize(core, selection, splices, 0)
+
+
+def _each_once(core: Core, tensor: Tensor, keep: Any, kept: Tensor) -> Tensor:
+    """Refuse a count, or a mask of zeros and ones, that was passed for indices."""
+    if isinstance(keep, int | None) or (len(kept) and kept.bincount().max() > 1):
+        raise InvalidValueError(
+            f"To prune {core.registry.describe(tensor)}, keep must be a boolean mask or distinct "
+            "indices. To copy slices, call grow() with state_from."
+        )
+    return kept
 
 
 def checked_dim(core: Core, tensor: Tensor, dim: int) -> int:
     if not isinstance(dim, int) or not -tensor.ndim <= dim < tensor.ndim:
         what = core.registry.describe(tensor)
-        raise OutOfRangeError(f"There is no dimension {dim!r} in {what}: it has {tensor.ndim}.")
+        raise OutOfRangeError(
+            f"There is no dimension {dim!r} in {what}, which has {tensor.ndim}. Name only the "
+            "tensors that have it."
+        )
     return dim % tensor.ndim
 
 
@@ -130,6 +143,8 @@ def _resize(core: Core, selection: Selection, splices: dict[int, Splice], fill: 
         _put(core.frozen_cells, slot, plan.frozen_cells)
         _put(core.restrictions, slot, plan.restrictions)
         tensor.grad = plan.grad
+        if plan.restrictions is not None:
+            coverage.end_with_gradient(tensor, core.restrictions, slot)
         if plan.covered is not None:
             coverage.limit(tensor, plan.covered)
             registry.columns.regional[slot] = True

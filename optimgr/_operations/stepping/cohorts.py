@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from optimgr._errors import ConflictError
+from optimgr._operations import options
 from optimgr._operations.core import Core
 from optimgr._operations.stepping import delegating
 from optimgr._regions.geometry import Cells, Piece
@@ -114,12 +115,21 @@ def _step_stand_ins(core: Core, key: int, cohorts: list[_Cohort]) -> None:
     if core.registry.groups.named:
         members["param_names"] = [""] * len(stand_ins)
     real, state = optimizer.state, defaultdict(dict, {c.stand_in: c.entry for c in cohorts})
+    before = [dict(group) for group in optimizer.param_groups]
     optimizer.state = state
     try:
         with delegating.listing(core, {key: members}):
             step_without_hooks(optimizer)
     finally:
         optimizer.state = real
+    if not (core.schema.stock or options.same(before, optimizer.param_groups)):
+        for group, old in zip(optimizer.param_groups, before, strict=True):
+            group.clear()
+            group.update(old)
+        raise ConflictError(
+            f"{type(optimizer).__name__} keeps state in its groups, which regions cannot each have "
+            "for themselves. Register it with elementwise=False, and use whole tensors."
+        )
     for cohort in cohorts:  # The optimizer may have put a new dict in the place of ours.
         cohort.entry.update(state[cohort.stand_in])
 
@@ -158,5 +168,5 @@ def _scatter(cohort: _Cohort, tensor: Tensor, entry: Entry, clocks: Clocks) -> N
 def _unfit(core: Core, tensor: Tensor, key: str) -> ConflictError:
     return ConflictError(
         f"The state {key!r} of {core.registry.describe(tensor)} is neither one number nor shaped "
-        "like the parameter, so it cannot be split into regions. Keep it out of optimizer.state."
+        "like the parameter, so it has no regions. Assign one that is, or call reset_state()."
     )

@@ -97,7 +97,7 @@ def any_overlap(spans: Ints, lane: Lane) -> bool:
     starts, ends = spans[PARAM].copy(), spans[PARAM] + spans[COUNT] * lane.dtype.itemsize
     starts.sort()
     ends.sort()
-    return np.count_nonzero(starts[1:] < ends[:-1]) > 0
+    return bool(np.count_nonzero(starts[1:] < ends[:-1]))
 
 
 def _overlapping(spans: Ints, lane: Lane) -> Mask:

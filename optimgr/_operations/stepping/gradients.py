@@ -85,9 +85,7 @@ def clear(core: Core, set_to_none: bool, only: list[Tensor] | None) -> None:
     if only is not None:
         tensors = only
     elif core.tracker is not None:
-        tensors = list(core.tracker.pending.values())
-        if set_to_none:
-            core.tracker.clear()
+        tensors = core.tracker.tensors(clear=set_to_none)
     elif set_to_none and type(core.optimizer).zero_grad is Optimizer.zero_grad:
         records = core.registry.groups.records
         tensors = [p for record in records for p in record.params if p.grad is not None]

@@ -18,7 +18,7 @@ def check(core: Core, slots: Ints, tensors: list[Tensor]) -> Ints:
         if tensors[i].shape != (shape := registry.layout_of(slots[i]).shape):
             raise ConflictError(
                 f"The shape of {registry.describe(tensors[i])} changed from {tuple(shape)} to "
-                f"{tuple(tensors[i].shape)}, so its state no longer fits. Call sync() to start it "
+                f"{tuple(tensors[i].shape)}, behind the manager's back. Call sync() to start it "
                 "fresh, or resize it with grow() and prune(), which keep state."
             )
     for i in changed.tolist():

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from optimgr._errors import ConflictError
 from optimgr._operations import freezing, surgery
-from optimgr._operations.core import Core
+from optimgr._operations.core import Closure, Core
 from optimgr._operations.stepping import (
     cohorts,
     delegating,
@@ -32,7 +32,6 @@ from optimgr._torch_private import (
     with_step_hooks,
 )
 
-Closure = Callable[[], Any]
 Only = list[torch.Tensor] | None
 
 
@@ -48,7 +47,7 @@ def step(core: Core, closure: Closure | None, only: Only) -> Any:
     # A patch calls the optimizer's own step, so all of the work has to go that way.
     patched = has_patched_step(core.optimizer) and not core.stepping
     if patched:
-        before_own_step(core)
+        closure = before_own_step(core, closure)
     core.stepping = True
     try:
         if patched:
@@ -61,10 +60,23 @@ def step(core: Core, closure: Closure | None, only: Only) -> Any:
         core.stepping = False
 
 
-def before_own_step(core: Core) -> None:
-    """Keep the wrapped optimizer's own `step()` right."""
+def before_own_step(core: Core, closure: Closure | None) -> Closure | None:
+    """Keep the wrapped optimizer's own `step()` right. Returns the closure for it to take."""
     if core.stepping:
-        return
+        return closure
+    _check_for_own_step(core)
+    if closure is None:
+        return None
+
+    def checked_closure() -> Any:
+        loss = closure()
+        _check_for_own_step(core)
+        return loss
+
+    return checked_closure
+
+
+def _check_for_own_step(core: Core) -> None:
     slots, tensors = surgery.roster(surgery.catch_up(core))
     layouts.check(core, slots, tensors)
     flipped = core.registry.columns.frozen[slots] & ~core.registry.frozen_now(slots)
@@ -131,7 +143,8 @@ def _update(core: Core, only: Only) -> Any:
             stack.enter_context(
                 bound(core.store, core.registry, launch.found.slots, launch.needed, launch.spans)
             )
-        if len(rest) or not core.schema.stock or core.schema.couples_tensors:
+        # Some optimizers count a step in which they have nothing to do.
+        if len(rest) or core.schema.couples_tensors or not (core.schema.stock or len(apart)):
             result = delegating.step(core, rest)
         for launch in launches:
             launch.run()
