@@ -18,6 +18,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 F = TypeVar("F", bound=Callable[..., Any])
 
 NormLayer = nn.modules.batchnorm._NormBase
+increment_each = torch._C._increment_version  # Of a list of tensors, with no Python around it.
 
 
 def never_compiled(function: F) -> F:

@@ -15,7 +15,7 @@ from optimgr._kernels.tables import Transfer
 
 # torch's CUDA allocator cuts requests below 10 MiB from segments that other tensors share, and
 # such a segment cannot go back to the driver. Larger chunks also take fewer launches to fill.
-_CUDA_SCALE = 8
+_CUDA_SCALE = 4
 
 
 def new_chunk(capacity: int, device: torch.device) -> Tensor:
@@ -112,18 +112,22 @@ class Arena:
 
     def _evacuate(self, chunks: Ints, max_bytes: int | None) -> int:
         moved = 0
-        for pool, blocks in compaction.batches(self._ledger, chunks, max_bytes):
-            sizes = self._ledger.blocks.size[blocks].astype(np.int64)
-            total, offsets = int(sizes.sum()), np.cumsum(sizes) - sizes
-            chunk = self._open(pool, total)
+        for batch in compaction.batches(self._ledger, chunks, max_bytes):
             try:
-                self.read(blocks, sizes, self._memory[chunk], offsets)
-                self._ledger.vacate(blocks)
-                self._ledger.record(blocks, chunk, offsets, sizes)
+                moved += self._move(batch)
             finally:
                 self._release_empty()
-            moved += total
         return moved
+
+    def _move(self, batch: compaction.Batch) -> int:
+        pool, blocks, sizes, homes, counts, shares = batch
+        total, offsets = int(shares.sum()), sizes.cumsum() - sizes
+        chunk, sources = self._open(pool, total), [self._memory[home] for home in homes.tolist()]
+        origins, starts = np.arange(len(homes)).repeat(counts), self._ledger.blocks.offset[blocks]
+        self._copy(Transfer(self._memory[chunk], offsets, sources, origins, starts, sizes))
+        self._ledger.discount(homes, shares)
+        self._ledger.record(blocks, chunk, offsets, sizes)
+        return total
 
     def _open(self, pool: int, capacity: int) -> int:
         memory = new_chunk(capacity, self._devices[pool - 1])

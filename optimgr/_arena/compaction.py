@@ -5,6 +5,7 @@ a failed allocation leaves every block where it was.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,23 +35,40 @@ def overdue(ledger: Ledger, freed: int) -> Ints:
     return found[np.cumsum(chunks.used[found]) <= one_chunk + freed / _TOLERATED_SHARE]
 
 
-def batches(ledger: Ledger, chunks: Ints, max_bytes: int | None) -> Iterator[tuple[int, Ints]]:
-    """A pool and the blocks that fill one new chunk of it, until `chunks` are empty.
+class Batch(NamedTuple):
+    """The blocks that fill one new chunk, in order.
+
+    Each of `homes` gives up `counts` of them, which take `shares` bytes.
+    """
+
+    pool: int
+    blocks: Ints
+    sizes: Ints
+    homes: Ints
+    counts: Ints
+    shares: Ints
+
+
+def batches(ledger: Ledger, chunks: Ints, max_bytes: int | None) -> Iterator[Batch]:
+    """Batches until `chunks` are empty.
 
     A batch takes old chunks whole, and they go before the next begins, so the extra memory in use
     never exceeds one chunk.
     """
     for pool, picked in split_by(ledger.chunks.pool[chunks]):
-        ids = ledger.residents(chunks[picked])
-        homes, ends = ledger.blocks.chunk[ids], np.cumsum(ledger.blocks.size[ids], dtype=np.int64)
+        homes = chunks[picked]
+        ids = ledger.residents(homes)
+        sizes = ledger.blocks.size.take(ids).astype(np.int64)
+        ends, totals = sizes.cumsum(), ledger.chunks.used[homes].cumsum()
         if max_bytes is not None:
             ends = ends[ends <= max_bytes]
             max_bytes -= int(ends[-1]) if len(ends) else 0
-        start = 0
-        while start < len(ends):
-            moved = ends[start - 1] if start else 0
-            stop = int(np.searchsorted(ends, moved + ledger.largest_chunk(pool), side="right"))
-            if stop < len(ends) and homes[start] != homes[stop]:
-                stop = start + int(np.argmax(homes[start : stop + 1] == homes[stop]))
-            yield pool, ids[start:stop]
-            start = stop
+        # Where each old chunk's blocks start, and where the last one's end.
+        bounds, first = np.append(0, ends.searchsorted(totals, side="right")), 0
+        counts, shares = np.diff(bounds), np.diff(np.append(0, ends)[bounds])
+        while bounds[first] < len(ends):
+            room = (totals[first - 1] if first else 0) + ledger.largest_chunk(pool)
+            last = max(int(totals.searchsorted(room, side="right")), first + 1)
+            blocks, old = slice(bounds[first], bounds[last]), slice(first, last)
+            yield Batch(pool, ids[blocks], sizes[blocks], homes[old], counts[old], shares[old])
+            first = last

@@ -6,8 +6,8 @@ import numpy as np
 
 from optimgr._columns import Columns, Ints
 
-CHUNK_BYTES = 8 << 20
-LARGEST_BLOCK = 512 << 10  # Leaves a sixteenth of a chunk unused at worst.
+CHUNK_BYTES = 16 << 20  # Compaction pays some 0.6 ms per chunk, against 3 ms for its copy.
+LARGEST_BLOCK = 512 << 10  # So that little of a chunk goes unused at its end.
 _SMALLEST_CHUNK = 16 << 10
 _ALIGNMENT = 16  # The widest dtype, and a GPU's vector load.
 
@@ -56,6 +56,7 @@ class Ledger:
         """New blocks. `open_chunk(capacity)` is asked for more room; if it raises, none is made."""
         sizes = aligned(sizes)
         ids, done = self.blocks.take(len(sizes)), 0
+        self.blocks.size[ids] = sizes
         try:
             while done < len(ids):
                 if pool not in self._holes:
@@ -71,7 +72,8 @@ class Ledger:
                 if not holes:
                     del self._holes[pool]
         except BaseException:
-            self.free(ids)
+            self.free(ids[:done])
+            self.blocks.give_back(ids[done:])
             raise
         return ids
 
@@ -80,18 +82,17 @@ class Ledger:
         if len(ids):
             self.blocks.chunk[ids] = chunk
             self.blocks.offset[ids] = offsets
-            self.blocks.size[ids] = sizes
             self.chunks.used[chunk] += sizes.sum()
             self.chunks.top[chunk] = max(self.chunks.top[chunk], offsets[-1] + sizes[-1])
 
-    def vacate(self, ids: Ints) -> None:
-        """Count the bytes of blocks as free."""
-        freed = np.bincount(self.blocks.chunk[ids], self.blocks.size[ids]).astype(np.int64)
-        self.chunks.used[: len(freed)] -= freed
-        self.chunks.freed[: len(freed)] += freed
+    def discount(self, chunks: Ints, sizes: Ints) -> None:
+        """Count so many bytes of each of some distinct chunks as free."""
+        self.chunks.used[chunks] -= sizes
+        self.chunks.freed[chunks] += sizes
 
     def free(self, ids: Ints) -> None:
-        self.vacate(ids)
+        freed = np.bincount(self.blocks.chunk[ids], self.blocks.size[ids]).astype(np.int64)
+        self.discount(np.arange(len(freed)), freed)
         self.blocks.give_back(ids)
 
     def enrol(self, pool: int, base: int, capacity: int) -> int:
@@ -104,6 +105,8 @@ class Ledger:
     def retire_empty(self) -> list[int]:
         """Forget the chunks that hold no block, and return them."""
         empty = np.flatnonzero((self.chunks.capacity > 0) & (self.chunks.used == 0))
+        if not len(empty):
+            return []
         self.chunks.give_back(empty)
         self._holes = {
             pool: held for pool, held in self._holes.items() if self.chunks.capacity[held[0]]
@@ -111,12 +114,12 @@ class Ledger:
         return list(empty.tolist())
 
     def residents(self, chunks: Ints) -> Ints:
-        """The blocks in `chunks`, chunk by chunk in the given order, and by offset within each."""
-        rank = np.zeros(self.chunks.end, np.int64)
+        """The blocks in `chunks`, chunk by chunk in the given order."""
+        rank = np.zeros(self.chunks.end, np.min_scalar_type(len(chunks)))  # Narrow ones sort fast.
         rank[chunks] = np.arange(1, len(chunks) + 1)
-        ranks = rank[self.blocks.chunk]
-        ids = np.flatnonzero(ranks)
-        return ids[np.argsort(ranks[ids] << 32 | self.blocks.offset[ids], kind="stable")]
+        ranks = rank.take(self.blocks.chunk[: self.blocks.end])
+        ids = (ranks != 0).nonzero()[0]
+        return ids.take(ranks.take(ids).argsort(kind="stable"))
 
     def _sweep(self, pool: int) -> tuple[int, list[list[int]]] | None:
         # A sweep reads every block's row, so it waits until there is something to win.
@@ -125,6 +128,7 @@ class Ledger:
             return None
         chunk = int(np.argmax(self.chunks.freed * worthwhile))
         ids = self.residents(np.array([chunk]))
+        ids = ids[self.blocks.offset[ids].argsort()]
         starts = np.append(0, self.blocks.offset[ids] + self.blocks.size[ids])
         stops = np.append(self.blocks.offset[ids], self.chunks.capacity[chunk])
         self.chunks.freed[chunk] = 0

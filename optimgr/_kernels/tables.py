@@ -63,7 +63,7 @@ class Transfer:
         """Where each copy writes and where it reads."""
         bases = np.array([source.data_ptr() for source in self.sources], np.int64)
         written = self.target.data_ptr() + self.target_offsets.astype(np.int64)
-        return written, bases[self.origins] + self.source_offsets
+        return written, bases.take(self.origins) + self.source_offsets
 
 
 class Backend(Protocol):

@@ -110,7 +110,7 @@ def pieces_of(gradient: Tensor) -> list[Piece]:
     if isinstance(gradient, RegionGradient):
         return gradient.pieces
     if not gradient.is_sparse:
-        return [Piece(Window.whole(gradient.shape), gradient.to_dense())]
+        return [Piece(Window.whole(gradient.shape), gradient.detach().to_dense())]
     indices, values, shape = gradient._indices(), gradient._values(), gradient.shape
     sizes = torch.tensor(shape[: len(indices)], device=indices.device)[:, None]
     if ((indices < 0) | (indices >= sizes)).any():  # torch does not check when it builds one.

@@ -59,7 +59,7 @@ class Layouts(Columns):
             for i in np.flatnonzero(self.may_be_lazy[expected] & (addresses > 0)).tolist():
                 if is_lazy_view(tensors[i]):
                     addresses[i] = -1
-        doubtful = np.flatnonzero(addresses < 0)
+        doubtful = (addresses < 0).nonzero()[0]
         if len(doubtful):
             pairs = zip(doubtful.tolist(), expected[doubtful].tolist(), strict=True)
             addresses[doubtful] = [_address(tensors[i], self._layouts[k]) for i, k in pairs]

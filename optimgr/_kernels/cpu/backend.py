@@ -11,7 +11,7 @@ import torch
 from optimgr._columns import Ints
 from optimgr._kernels.backends import in_forked_child
 from optimgr._kernels.cpu import step as steps
-from optimgr._kernels.cpu import transfer
+from optimgr._kernels.cpu import ticking, transfer
 from optimgr._kernels.tables import COUNT, FIELDS, Lane, Options, Transfer
 
 _GRAIN = 16_384  # Numbers per thread, below which waking it costs more than it saves.
@@ -27,6 +27,8 @@ def prepare(rule: np.dtype[Any], lane: Lane, *, clocked: bool) -> None:
     serial, threaded = _kernels(clocked)
     serial(*args, 0, 0)
     transfer.copy(none, none, none)
+    if clocked:
+        tick(np.zeros((FIELDS, 0), np.int64))
     if not in_forked_child():
         _on_threads(1, threaded, *args, none)
         _on_threads(1, transfer.copy_threaded, none, none, none)
@@ -41,6 +43,10 @@ def step(spans: Ints, options: Options, lane: Lane, *, clocked: bool) -> None:
         serial(*args, 0, total)
     else:
         _on_threads(threads, threaded, *args, np.arange(threads + 1) * total // threads)
+
+
+def tick(spans: Ints) -> int:
+    return int(ticking.tick(spans))
 
 
 def copy(work: Transfer) -> None:

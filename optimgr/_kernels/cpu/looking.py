@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from optimgr._columns import Ints
 from optimgr._kernels import signatures
 from optimgr._kernels.cpu import probe
-from optimgr._torch_private import body_word, dlpack_describer
+from optimgr._torch_private import body_word, dlpack_describer, increment_each
 
 _GRAD = sys.intern("grad")
 _IDS = {"tensor": Tensor, "parameter": nn.Parameter, "none": None, "grad": _GRAD}
@@ -27,12 +27,19 @@ def prepare() -> None:
     known = np.zeros((1, signatures.WIDTH), np.int64)
     locate([], narrow, known)
     spell_out([], [])
+    increment_versions([])
     facts, packing = (narrow, narrow, flags, flags), (narrow, np.zeros(0, np.uint8), wide)
     survey([], [], wide, facts, packing, (known, wide, wide, wide), (narrow, narrow, wide))
 
 
 def spell_out(lists: list[list[Tensor]], joined: list[Tensor]) -> bool:
     return bool(probe.spell_out(id(lists), len(lists), id(joined)))
+
+
+def increment_versions(tensors: list[Tensor]) -> None:
+    """As torch's, which on a long list waits for three cache misses per tensor, one by one."""
+    if not probe.call_on_slices(id(increment_each), id(tensors), len(tensors), _CONSTANTS):
+        increment_each(tensors)  # To raise what went wrong.
 
 
 def locate(tensors: list[Tensor], layouts: Ints, known: Ints) -> Ints:

@@ -19,10 +19,13 @@ _get_attribute = types.ExternalFunction("PyObject_GetAttr", _word(_word, _word))
 _get_item = types.ExternalFunction("PyList_GetItem", _word(_word, _word))
 _get_size = types.ExternalFunction("PyList_Size", _word(_word))
 _set_item = types.ExternalFunction("PyList_SetItem", types.int32(_word, _word, _word))
+_get_slice = types.ExternalFunction("PyList_GetSlice", _word(_word, _word, _word))
+_call = types.ExternalFunction("PyObject_CallOneArg", _word(_word, _word))
 _release = types.ExternalFunction("Py_DecRef", types.void(_word))
 
 _TYPE_WORD = object.__basicsize__ // 8 - 1  # An object's header ends with its type.
 _LOOKAHEAD = 2
+_SLICE = 64
 _BODY_LINES, _BODY_WORDS = 3, 8  # The pointers to storage and to autograd's data come early.
 
 
@@ -85,6 +88,26 @@ def spell_out(lists: Any, count: Any, joined: Any) -> Any:
                 return False
             position += 1
     return position == _get_size(joined)
+
+
+@kernel
+def call_on_slices(function: Any, tensors: Any, count: Any, constants: Any) -> Any:
+    """Call `function` on slices of a list, each just fetched into the cache. False on an error."""
+    for start in range(0, count, _SLICE):
+        stop = min(start + _SLICE, count)
+        for i in range(start, stop):
+            prefetch(_get_item(tensors, i))
+        for deep in (False, True):
+            for i in range(start, stop):
+                _prefetch_body(_get_item(tensors, i), constants[0], deep)
+        some = _get_slice(tensors, start, stop)
+        result = _call(function, some) if some else 0
+        _release(some)
+        _release(result)
+        if result == 0:
+            _clear_error()
+            return False
+    return True
 
 
 @kernel

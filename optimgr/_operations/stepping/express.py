@@ -4,10 +4,10 @@ It applies when every gradient is dense and fits a plain parameter, and all shar
 dtype. Otherwise it changes nothing, and the general step takes over and gives the same results.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from optimgr._columns import Ints
@@ -48,12 +48,8 @@ def step(core: Core, slots: Ints, tensors: list[Tensor]) -> bool:
     if (lacking and needed.min() < 0) or dense.any_overlap(spans, lane):
         return False
 
-    if lacking:
-        with bound(core.store, core.registry, slots, needed, spans):
-            torch.autograd.graph.increment_version(tensors)
-            backend.step(spans, options, lane, clocked=False)
-    else:
-        torch.autograd.graph.increment_version(tensors)  # Before the kernel empties the cache.
+    with bound(core.store, core.registry, slots, needed, spans) if lacking else nullcontext():
+        probe.increment_versions(tensors)
         backend.step(spans, options, lane, clocked=False)
-        columns.clock[slots] = spans[STEP]
+    columns.clock[slots] = spans[STEP]
     return True

@@ -27,10 +27,10 @@ class Found:
         return len(self.slots)
 
     def where(self, keep: Mask) -> "Found":
-        if keep.all():
+        if (count := np.count_nonzero(keep)) == len(keep):
             return self
-        if np.count_nonzero(keep) * 8 < len(keep):
-            return self.at(np.flatnonzero(keep))
+        if count * 8 < len(keep):
+            return self.at(keep.nonzero()[0])
         flags = keep.tolist()
         tensors, grads = list(compress(self.tensors, flags)), list(compress(self.grads, flags))
         return Found(self.slots[keep], tensors, grads)
@@ -53,16 +53,19 @@ def candidates(core: Core, only: list[Tensor] | None) -> tuple[Ints, list[Tensor
 
 
 def find(core: Core, only: list[Tensor] | None) -> Found:
-    slots, tensors = candidates(core, only)
+    return among(core, *candidates(core, only), whole=only is None and core.tracker is None)
+
+
+def among(core: Core, slots: Ints, tensors: list[Tensor], *, whole: bool) -> Found:
     grads = [tensor.grad for tensor in tensors]
     keep = identities(grads) != id(None)
-    for i in np.flatnonzero(keep & core.registry.columns.frozen[slots]).tolist():
+    for i in (keep & core.registry.columns.frozen[slots]).nonzero()[0].tolist():
         if tensors[i].requires_grad:  # Switched on by hand, which acts as in torch.
             freezing.thaw_slots(core, slots[i : i + 1])
         else:
             tensors[i].grad, keep[i] = None, False
     found = Found(slots, tensors, grads).where(keep)
-    return attrs.evolve(found, whole=only is None and core.tracker is None)
+    return Found(found.slots, found.tensors, found.grads, whole)
 
 
 def end_restrictions(core: Core, only: list[Tensor] | None) -> None:

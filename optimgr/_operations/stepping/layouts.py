@@ -1,6 +1,5 @@
 """Users change a parameter's address, dtype, device or strides at any time. This notices."""
 
-import numpy as np
 from torch import Tensor
 
 from optimgr._columns import Ints
@@ -13,7 +12,7 @@ def check(core: Core, slots: Ints, tensors: list[Tensor]) -> Ints:
     registry = core.registry
     core.backends.notice_capture()  # Every step comes by here, the wrapped optimizer's own too.
     addresses = locate(core, slots, tensors)
-    changed = np.flatnonzero(addresses < 0)
+    changed = (addresses < 0).nonzero()[0]
     for i in changed.tolist():
         if tensors[i].shape != (shape := registry.layout_of(slots[i]).shape):
             raise ConflictError(

@@ -38,15 +38,18 @@ def plan(core: Core, slot: int, pieces: list[Piece]) -> Callable[[], None] | Non
 
     def step() -> None:
         live = store.update(slot, change) if change else entry
-        oldest = max(_tick(piece.region, ticks) for piece in pieces) if stateful else 0
+        # numba counts in one pass over the table, where torch operations take three.
+        tick = getattr(backend, "tick", None) if stateful else None
+        counts = [_tick(piece.region, ticks) for piece in pieces] if stateful and not tick else []
         for spans in _tables(tensor, planes, ticks, pieces):
+            counts += [tick(spans)] if tick else []
             backend.step(spans, options, lane, clocked=True)
         torch.autograd.graph.increment_version(tensor)
         if stateful and not core.schema.counts_steps:
             for piece in pieces:
                 piece.region.write(ticks, 1)
-        elif stateful and oldest > int(live["step"]):
-            clocking.show(live, {"step": oldest})
+        elif stateful and max(counts) > int(live["step"]):
+            clocking.show(live, {"step": max(counts)})
         clocking.close(store, slot, clocks)
 
     return step
@@ -63,8 +66,7 @@ def _tick(region: Region, ticks: Tensor) -> int:
     counts = region.read(ticks).add_(1)
     if not isinstance(region, Window):
         region.write(ticks, counts)
-    # torch copies a strided window before it takes the maximum; numpy does not.
-    return int(counts.numpy().max() if counts.is_cpu else counts.max())
+    return int(counts.max())
 
 
 def _tables(
@@ -97,7 +99,11 @@ def _runs(region: Region) -> tuple[Ints, Ints]:
             outer, start, length = depth - 1, last.start * cell, len(last) * cell
         else:
             outer, start, length = depth, 0, cell
-        flat = region.cells(outer, torch.device("cpu")).flat.numpy()
+        flat = np.zeros(1, np.int64)
+        for size, picked in zip(shape[:outer], region.ranges, strict=False):
+            flat = np.add.outer(
+                flat * size, np.arange(picked.start, picked.stop, picked.step)
+            ).ravel()
         return flat * math.prod(shape[outer:]) + start, np.full(len(flat), length)
     flat = region.flat.cpu().numpy()
     if cell >= _SHORT_SPAN:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 
@@ -128,11 +129,24 @@ def _step_around(core: Core, closure: Closure, only: Only) -> Any:
 
 
 def _update(core: Core, only: Only) -> Any:
-    if core.backends.loaded and express.step(core, *gradients.candidates(core, only)):
-        return gradients.end_restrictions(core, only)
-    found = gradients.find(core, only)
+    slots, tensors = gradients.candidates(core, only)
+    result = None
+    if not express.step(core, slots, tensors):
+        whole = only is None and core.tracker is None
+        result = _update_each(core, gradients.among(core, slots, tensors, whole=whole))
+    gradients.end_restrictions(core, only)
+    return result
+
+
+def _update_each(core: Core, found: Found) -> Any:
+    """Give each tensor to what can step it."""
     addresses = layouts.check(core, found.slots, found.tensors)
-    launches, taken = dense.plan(core, found, addresses, ~touching.known_regional(core, found))
+    regional = touching.known_regional(core, found)
+    if 0 < len(found) == np.count_nonzero(regional):
+        for region_step in _plan_regions(core, found):
+            region_step()
+        return None
+    launches, taken = dense.plan(core, found, addresses, ~regional)
     rest, result = found.where(~taken), None
     regional = touching.all_regional(core, rest)
     apart, rest = rest.where(regional), rest.where(~regional)
@@ -151,7 +165,6 @@ def _update(core: Core, only: Only) -> Any:
     for region_step in region_steps:
         region_step()
     core.registry.columns.regional[apart.slots] = True
-    gradients.end_restrictions(core, only)
     return result
 
 

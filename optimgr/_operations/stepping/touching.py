@@ -1,6 +1,5 @@
 """Which elements a step touches, for the tensors where that is not simply all of them."""
 
-import numpy as np
 from torch import Tensor
 
 from optimgr._columns import Mask
@@ -27,8 +26,8 @@ def is_partial(core: Core, slot: int, grad: Tensor) -> bool:
 def is_regional(core: Core, slot: int, grad: Tensor) -> bool:
     """Whether the tensor needs a region step, as opposed to a stock one."""
     if core.registry.columns.regional[slot]:
-        uneven = slot in core.frozen_cells or core.store.clocks(slot) is not None
-        return uneven or is_partial(core, slot, grad)
+        partial = is_partial(core, slot, grad) or slot in core.frozen_cells
+        return partial or core.store.clocks(slot) is not None
     if grad.is_sparse:  # An unknown class may well have sparse steps of its own.
         schema = core.schema
         return (schema.stock or schema.elementwise) and not schema.takes_sparse
@@ -38,7 +37,7 @@ def is_regional(core: Core, slot: int, grad: Tensor) -> bool:
 def known_regional(core: Core, found: Found) -> Mask:
     """`is_regional`, for the tensors that a region call has named before; False for the rest."""
     regional = core.registry.columns.regional[found.slots]
-    for i in np.flatnonzero(regional).tolist():
+    for i in regional.nonzero()[0].tolist():
         regional[i] = is_regional(core, int(found.slots[i]), found.grads[i])
     return regional
 
@@ -47,12 +46,7 @@ def all_regional(core: Core, found: Found) -> Mask:
     """`is_regional` for each, with a check that its gradient has its shape."""
     regional = known_regional(core, found)
     for i, (tensor, grad) in enumerate(zip(found.tensors, found.grads, strict=True)):
-        if grad.shape != tensor.shape:
-            raise ConflictError(
-                f"The gradient of {core.registry.describe(tensor)} has shape {tuple(grad.shape)}, "
-                f"not {tuple(tensor.shape)}: it is from before the shape changed. "
-                "Call zero_grad(), and compute the loss again."
-            )
+        _check_shape(core, tensor, grad)
         if type(grad) is not Tensor or grad.is_sparse:
             regional[i] = is_regional(core, int(found.slots[i]), grad)
     return regional
@@ -60,7 +54,8 @@ def all_regional(core: Core, found: Found) -> Mask:
 
 def touched(core: Core, slot: int, grad: Tensor) -> list[Piece]:
     """The gradient of each touched element, once."""
-    pieces = [piece for piece in pieces_of(grad.detach()) if not piece.region.is_empty]
+    _check_shape(core, core.registry.tensors[slot], grad)
+    pieces = [piece for piece in pieces_of(grad) if not piece.region.is_empty]
     if (covered := coverage.of(grad)) is not None:
         pieces = within(pieces, [covered])
     if slot in core.restrictions:
@@ -71,3 +66,12 @@ def touched(core: Core, slot: int, grad: Tensor) -> list[Piece]:
     depth = max((piece.region.depth for piece in pieces), default=0)
     regions.check_supported(core, core.registry.tensors[slot], depth)
     return pieces
+
+
+def _check_shape(core: Core, tensor: Tensor, grad: Tensor) -> None:
+    if grad.shape != tensor.shape:
+        raise ConflictError(
+            f"The gradient of {core.registry.describe(tensor)} has shape {tuple(grad.shape)}, not "
+            f"{tuple(tensor.shape)}: it is from before the shape changed. Call zero_grad(), and "
+            "compute the loss again."
+        )
