@@ -167,11 +167,28 @@ def is_unobserved(table: Mapping[Any, dict[str, Any]], key: Any) -> bool:
     return references == _ENTRY_ALONE and holders <= _TENSOR_ALONE
 
 
-def body_word() -> int:
-    """Which word of a tensor's Python object points to its C++ one, or 0 if none does."""
-    tensor = torch.empty(0, device="cpu")
-    words = list((ctypes.c_int64 * (Tensor.__basicsize__ // 8)).from_address(id(tensor)))
-    return words.index(tensor._cdata) if tensor._cdata in words else 0
+def path_to_gradient() -> tuple[int, int, int]:
+    """Where to find a tensor's C++ object, its autograd data, and its gradient's C++ object.
+
+    Each is the index of a word in the one before, found by trial, and 0 if it was not. They serve
+    only to prefetch.
+    """
+
+    def words(address: int, count: int = 8) -> list[int]:
+        return list((ctypes.c_int64 * count).from_address(address))
+
+    def index(among: list[Any], word: Any) -> int:
+        return among.index(word) if among.count(word) == 1 else 0
+
+    with torch.inference_mode(False):
+        tensor, gradient = torch.empty(1, device="cpu"), torch.empty(1, device="cpu")
+    before = words(tensor._cdata)
+    tensor.grad = gradient
+    after = words(tensor._cdata)
+    body = index(words(id(tensor), Tensor.__basicsize__ // 8), tensor._cdata)
+    data = index([old == 0 and new > 1 << 16 for old, new in zip(before, after, strict=True)], True)
+    grad = index(words(after[data]), gradient._cdata) if data else 0
+    return body, data, grad
 
 
 def dlpack_describer() -> int:

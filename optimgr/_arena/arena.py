@@ -123,7 +123,10 @@ class Arena:
         pool, blocks, sizes, homes, counts, shares = batch
         total, offsets = int(shares.sum()), sizes.cumsum() - sizes
         chunk, sources = self._open(pool, total), [self._memory[home] for home in homes.tolist()]
-        origins, starts = np.arange(len(homes)).repeat(counts), self._ledger.blocks.offset[blocks]
+        origins, starts = (
+            np.arange(len(homes)).repeat(counts),
+            self._ledger.blocks.offset.take(blocks),
+        )
         self._copy(Transfer(self._memory[chunk], offsets, sources, origins, starts, sizes))
         self._ledger.discount(homes, shares)
         self._ledger.record(blocks, chunk, offsets, sizes)

@@ -62,7 +62,7 @@ class Transfer:
     def addresses(self) -> tuple[Ints, Ints]:
         """Where each copy writes and where it reads."""
         bases = np.array([source.data_ptr() for source in self.sources], np.int64)
-        written = self.target.data_ptr() + self.target_offsets.astype(np.int64)
+        written = self.target.data_ptr() + self.target_offsets.astype(np.int64, copy=False)
         return written, bases.take(self.origins) + self.source_offsets
 
 

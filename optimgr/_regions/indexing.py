@@ -129,7 +129,8 @@ def _within(item: int | slice | Tensor, size: int, dim: int, device: torch.devic
         item = item.to(device, torch.int64, copy=True)
         if not item.numel():
             return item
-        low, high = map(int, item.aminmax())
+        values = item.cpu().numpy()
+        low, high = int(values.min()), int(values.max())
     if low < -size or high >= size:
         raise OutOfRangeError(
             f"index {high if high >= size else low} is out of range for dimension {dim}, "

@@ -30,10 +30,10 @@ def merged(pieces: Sequence[Piece]) -> list[Piece]:
         return _cut(windows, [piece.values for piece in pieces])
     cells, values = zip(*(piece.as_cells(depth) for piece in pieces), strict=True)
     flat = _joined([each.flat for each in cells])
-    return [_summed(Cells(cells[0].shape, depth, flat), _joined(values))]
+    return [summed(Cells(cells[0].shape, depth, flat), _joined(values))]
 
 
-def _summed(cells: Cells, values: Tensor) -> Piece:
+def summed(cells: Cells, values: Tensor) -> Piece:
     """Sorted, with the values of a repeated cell added in the order they came. Always a copy."""
     flat, order = _sorted(cells)
     first = np.ones(len(flat), np.bool_)

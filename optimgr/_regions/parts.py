@@ -12,7 +12,7 @@ from optimgr._kernels.layout import Layout
 from optimgr._regions.geometry import Cells, Piece, Window
 from optimgr._regions.gradient import RegionGradient, pieces_of
 from optimgr._regions.indexing import Index, pick
-from optimgr._regions.merging import merged
+from optimgr._regions.merging import summed
 from optimgr._torch_private import never_compiled, run_own_gradient_hooks, version_of
 
 _MARK = "_optimgr_has_parts"
@@ -129,8 +129,10 @@ class _Lookup(torch.autograd.Function):
         parameter, cells = ctx.parameter, ctx.cells
         if (_whereabouts(parameter), version_of(parameter)) != ctx.made_from:
             raise _stale("was stepped, resized or otherwise changed")
-        # Merging also copies the values, which autograd may still be using elsewhere.
-        pieces = merged([Piece(cells, gradient.to_dense().reshape(cells.extent))])
+        # Summing also copies the values, which autograd may still be using elsewhere.
+        pieces = (
+            [] if cells.is_empty else [summed(cells, gradient.to_dense().reshape(cells.extent))]
+        )
         return RegionGradient.of(parameter, pieces), None, None
 
 

@@ -69,7 +69,7 @@ class Clocks:
             value = self.entry.get(key, held)
             if float(value) != shown or not (value is held or _is_elsewhere(value, held)):
                 self.scalars.get(key, self.ticks).fill_(float(value))
-        self.attach(self.entry)
+            self.shown[key] = value, float(value)
 
     def deepen(self, shape: torch.Size, depth: int) -> None:
         scalars = {key: deepened(grid, shape, depth) for key, grid in self.scalars.items()}

@@ -48,8 +48,9 @@ def opened(store: StateStore, registry: Registry, slot: int, depth: int) -> tupl
         store.install(slot, store.copy_of(slot))
     entry = store.entry(slot)
     clocks = store.clocks(slot) or clocks_from(entry, tensor, store.schema)
-    with torch.inference_mode(False):
-        clocks.deepen(tensor.shape, depth)
+    if depth > clocks.ticks.ndim:
+        with torch.inference_mode(False):
+            clocks.deepen(tensor.shape, depth)
     return entry, clocks
 
 

@@ -16,11 +16,12 @@ from optimgr._state.packing import Entry
 def missing(entry: Entry, tensor: Tensor, group: Mapping[str, Any], schema: Schema) -> Entry:
     """Fresh values for the step count and the listed planes that `entry` needs and lacks."""
     fresh: Entry = {}
-    with torch.inference_mode(False):
-        if schema.counts_steps and "step" not in entry:
+    if schema.counts_steps and "step" not in entry:
+        with torch.inference_mode(False):
             fresh["step"] = new_step(0, group, tensor.device)
-        for bit, plane in enumerate(schema.planes):
-            if entry.get(plane.key) is None and schema.needed(group) >> bit & 1:
+    for bit, plane in enumerate(schema.planes):
+        if entry.get(plane.key) is None and schema.needed(group) >> bit & 1:
+            with torch.inference_mode(False):
                 value = schema.fresh_value(plane.key, group, tensor.dtype)
                 fresh[plane.key] = on_huge_pages(torch.empty_like(tensor)).fill_(value)
     return fresh

@@ -113,7 +113,8 @@ class StateStore:
 
     def entry(self, slot: int) -> Entry:
         """The live state, made loose. Without any, an empty dict that belongs to nothing."""
-        entry: Entry = self.mapping.get(self._registry.tensors[slot], {})
+        tensor = self._registry.tensors[slot]
+        entry: Entry = self.loose.get(tensor) or self.mapping.get(tensor, {})
         return entry
 
     def update(self, slot: int, items: Entry) -> Entry:
@@ -147,7 +148,7 @@ class StateStore:
         return clocks
 
     def set_clocks(self, slot: int, clocks: Clocks) -> None:
-        clocks.attach(self.update(slot, {}))
+        clocks.attach(self.entry(slot))
         self._clocks[slot] = clocks
         self._registry.columns.regional[slot] = True
 

@@ -50,7 +50,7 @@ def tick(spans: Ints) -> int:
 
 
 def copy(work: Transfer) -> None:
-    args = (*work.addresses(), work.sizes.astype(np.int64))
+    args = (*work.addresses(), work.sizes.astype(np.int64, copy=False))
     if (threads := _threads_for(int(work.sizes.sum()) // 16)) == 1:
         transfer.copy(*args)
     else:

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from optimgr._columns import Ints
 from optimgr._kernels import signatures
 from optimgr._kernels.cpu import probe
-from optimgr._torch_private import body_word, dlpack_describer, increment_each
+from optimgr._torch_private import dlpack_describer, increment_each, path_to_gradient
 
 _GRAD = sys.intern("grad")
 _IDS = {"tensor": Tensor, "parameter": nn.Parameter, "none": None, "grad": _GRAD}
 _CONSTANTS = np.array(
-    [(dlpack_describer(), body_word(), *map(id, _IDS.values()))],
-    [(name, np.int64) for name in ("describe", "body", *_IDS)],
+    [(dlpack_describer(), *path_to_gradient(), *map(id, _IDS.values()))],
+    [(name, np.int64) for name in ("describe", "to_body", "to_data", "to_grad", *_IDS)],
 )
 
 
