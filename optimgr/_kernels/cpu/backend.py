@@ -15,6 +15,7 @@ from optimgr._kernels.cpu import ticking, transfer
 from optimgr._kernels.tables import COUNT, FIELDS, Lane, Options, Transfer
 
 _GRAIN = 16_384  # Numbers per thread, below which waking it costs more than it saves.
+_CACHED_BYTES = 2 << 20
 _ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
 _pool_lock = threading.Lock()  # numba's workqueue layer aborts when two threads enter it.
 
@@ -26,12 +27,12 @@ def prepare(rule: np.dtype[Any], lane: Lane, *, clocked: bool) -> None:
     args = (spans, ends, np.zeros(1, rule), _ZEROS[lane.dtype])
     serial, threaded = _kernels(clocked)
     serial(*args, 0, 0)
-    transfer.copy(none, none, none)
+    transfer.copy(none, none, none, False)
     if clocked:
         tick(np.zeros((FIELDS, 0), np.int64))
     if not in_forked_child():
         _on_threads(1, threaded, *args, none)
-        _on_threads(1, transfer.copy_threaded, none, none, none)
+        _on_threads(1, transfer.copy_threaded, none, none, none, False, none)
 
 
 def step(spans: Ints, options: Options, lane: Lane, *, clocked: bool) -> None:
@@ -50,11 +51,13 @@ def tick(spans: Ints) -> int:
 
 
 def copy(work: Transfer) -> None:
-    args = (*work.addresses(), work.sizes.astype(np.int64, copy=False))
-    if (threads := _threads_for(int(work.sizes.sum()) // 16)) == 1:
+    total, count = int(work.sizes.sum()), len(work.sizes)
+    args = (*work.addresses(), work.sizes.astype(np.int64, copy=False), total > _CACHED_BYTES)
+    if (threads := _threads_for(total // 16)) == 1:
         transfer.copy(*args)
     else:
-        _on_threads(threads, transfer.copy_threaded, *args)
+        cuts = np.arange(threads + 1) * count // threads
+        _on_threads(threads, transfer.copy_threaded, *args, cuts)
 
 
 def _kernels(clocked: bool) -> tuple[Any, Any]:

@@ -57,6 +57,27 @@ def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
 
 
 @intrinsic
+def stream_16_bytes(_: Any, target: Any, source: Any) -> Any:
+    """Copy to an aligned target without first reading it into the cache. `fence` must follow."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        vector = ir.VectorType(ir.IntType(64), 2).as_pointer()
+        written, read = (builder.inttoptr(address, vector) for address in args)
+        store = builder.store(builder.load(read, align=1), written, align=16)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    def emit(_: Any, builder: Any, *__: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
+@intrinsic
 def prefetch(_: Any, address: Any) -> Any:
     """Start loading a cache line. Any address is safe."""
 
