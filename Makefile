@@ -8,7 +8,7 @@ REPORT ?= build/gpu-report.md
 .PHONY: test bench lint soak gpu-check
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 bench: $(VENV)/.base
 	$(BIN)/optimgr bench $(ARGS)

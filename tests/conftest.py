@@ -12,3 +12,12 @@ def pytest_runtest_setup(item):
     for marker in item.iter_markers("cuda"):
         if torch.cuda.device_count() < (needed := marker.kwargs.get("devices", 1)):
             pytest.skip("needs a CUDA device" if needed == 1 else f"needs {needed} CUDA devices")
+
+
+@pytest.fixture(autouse=True)
+def _on_one_thread():
+    """On a busy machine, small operations spend their time waiting for the other threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)

@@ -118,7 +118,7 @@ class Ledger:
         rank = np.zeros(self.chunks.end, np.min_scalar_type(len(chunks)))  # Narrow ones sort fast.
         rank[chunks] = np.arange(1, len(chunks) + 1)
         ranks = rank.take(self.blocks.chunk[: self.blocks.end])
-        ids = (ranks != 0).nonzero()[0]
+        ids: Ints = (ranks != 0).nonzero()[0]
         return ids.take(ranks.take(ids).argsort(kind="stable"))
 
     def _sweep(self, pool: int) -> tuple[int, list[list[int]]] | None:

@@ -16,6 +16,7 @@ from optimgr._registry.registry import Registry
 from optimgr._registry.tracking import Tracker
 from optimgr._schedules import Schedules
 from optimgr._schemas import Schema, schema_for
+from optimgr._state import upkeep
 from optimgr._state.store import StateStore
 
 T = TypeVar("T")
@@ -110,4 +111,4 @@ class Core:
     def tidy(self) -> None:
         """The end of every lifecycle call that may leave holes."""
         if self.auto_compact:
-            self.store.tidy()
+            upkeep.tidy(self.store)

@@ -145,7 +145,7 @@ def _reset(core: Core, regions: Mapping[int, Region]) -> None:
     for slot, region in regions.items():
         if not region.is_empty and store.peek(slot):
             store.bring_back(slot)
-            entry, clocks = work[slot] = clocking.opened(store, registry, slot, region.depth)
+            entry, clocks = work[slot] = clocking.opened(store, slot, region.depth)
             entry.update({k: v.to_dense() for k, v in entry.items() if isinstance(v, Tensor)})
     for slot, (entry, clocks) in work.items():
         region, group = regions[slot], registry.record_of(slot).options

@@ -18,7 +18,7 @@ from optimgr._operations.targets import Selection, Target
 from optimgr._regions.indexing import Index
 from optimgr._registry import model as tree
 from optimgr._registry.names import SEARCH_LIMIT
-from optimgr._state.store import StateCopy
+from optimgr._state.copies import StateCopy
 from optimgr._torch_private import NormLayer, own_parameters
 
 

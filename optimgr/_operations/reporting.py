@@ -15,6 +15,7 @@ from optimgr._operations.core import Core
 from optimgr._operations.stepping import dense
 from optimgr._registry import model as tree
 from optimgr._registry.groups import GroupRecord
+from optimgr._state import upkeep
 
 _MOST_ROWS = 20
 
@@ -50,9 +51,9 @@ class CompactionResult:
 def compact(core: Core, max_bytes: int | None) -> CompactionResult:
     if max_bytes is not None and not (isinstance(max_bytes, int) and max_bytes >= 0):
         raise InvalidValueError(f"max_bytes must be None or a whole number, not {max_bytes!r}.")
-    before = core.store.reserved_bytes()
-    moved = core.store.compact(max_bytes)
-    return CompactionResult(moved, max(before - core.store.reserved_bytes(), 0))
+    before = upkeep.reserved_bytes(core.store)
+    moved = upkeep.compact(core.store, max_bytes)
+    return CompactionResult(moved, max(before - upkeep.reserved_bytes(core.store), 0))
 
 
 def stats(core: Core) -> Stats:
@@ -68,8 +69,8 @@ def stats(core: Core) -> Stats:
     return Stats(
         tensors=len(slots),
         frozen=int(registry.frozen_now(slots).sum()),
-        live_bytes=core.store.live_bytes(),
-        reserved_bytes=core.store.reserved_bytes(),
+        live_bytes=upkeep.live_bytes(core.store),
+        reserved_bytes=upkeep.reserved_bytes(core.store),
         backends=tuple(BackendShare(name, n, why) for (name, why), n in shares.most_common()),
     )
 

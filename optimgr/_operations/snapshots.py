@@ -10,8 +10,8 @@ from optimgr._operations import targets
 from optimgr._operations.core import Core
 from optimgr._operations.stepping import layouts
 from optimgr._operations.targets import Target
+from optimgr._state.copies import StateCopy
 from optimgr._state.entries import cloned
-from optimgr._state.store import StateCopy
 
 
 @attrs.frozen(eq=False)

@@ -17,6 +17,7 @@ from optimgr._registry.registry import Registry
 from optimgr._registry.tracking import Tracker
 from optimgr._schedules import Schedules
 from optimgr._schemas import schema_for
+from optimgr._state import upkeep
 from optimgr._state.store import StateStore
 
 
@@ -115,7 +116,7 @@ def unwrap(core: Core, force: bool) -> Optimizer:
     if not force:
         step.refuse_regions(core, "unwrap() would lose that. Pass force=True to accept it.")
     layouts.check(core, *surgery.roster(core))
-    core.store.hand_back()
+    upkeep.hand_back(core.store)
     admission.forget_regions(core, registry.everything())
     for layer, _ in core.holds.items():
         core.holds.release(layer)

@@ -10,23 +10,20 @@ from torch import Tensor
 from optimgr._columns import Ints
 from optimgr._errors import ConflictError
 from optimgr._kernels.tables import COUNT, FRESH, STATE, STEP
-from optimgr._registry.registry import Registry
 from optimgr._state import counting, entries
 from optimgr._state.packing import Entry
 from optimgr._state.store import StateStore
 
 
 @contextmanager
-def bound(
-    store: StateStore, registry: Registry, slots: Ints, needed: Ints, spans: Ints
-) -> Iterator[None]:
+def bound(store: StateStore, slots: Ints, needed: Ints, spans: Ints) -> Iterator[None]:
     """Fill in the state and step of one span per slot. `needed` are the planes of each.
 
     New state and the new step counts take effect only if the body ends without an error.
     """
-    columns, packer = registry.columns, store.packer
-    fresh, loose = _sort_out(store, registry, slots, needed)
-    changes = [lacking(store, registry, slot) for slot in slots[loose].tolist()]
+    columns, packer = store.registry.columns, store.packer
+    fresh, loose = _sort_out(store, slots, needed)
+    changes = [lacking(store, slot) for slot in slots[loose].tolist()]
     blocks, planes = columns.block[slots], columns.planes[slots]
     spans[STEP] = columns.clock[slots] + 1
     if len(fresh):
@@ -50,8 +47,9 @@ def bound(
         counting.tick(stepped, spans[STEP, loose].tolist())
 
 
-def lacking(store: StateStore, registry: Registry, slot: int) -> Entry:
+def lacking(store: StateStore, slot: int) -> Entry:
     """What loose state needs added or replaced before a kernel can step it."""
+    registry = store.registry
     entry, tensor, layout = store.entry(slot), registry.tensors[slot], registry.layout_of(slot)
     change = entries.missing(entry, tensor, registry.record_of(slot).options, store.schema)
     for plane in store.schema.planes:
@@ -75,19 +73,17 @@ def plane_addresses(store: StateStore, entry: Entry) -> list[int]:
     return addresses + [0] * (COUNT - STATE - len(addresses))
 
 
-def _sort_out(
-    store: StateStore, registry: Registry, slots: Ints, needed: Ints
-) -> tuple[Ints, Ints]:
+def _sort_out(store: StateStore, slots: Ints, needed: Ints) -> tuple[Ints, Ints]:
     """Pack what can be. Returns the positions that need a new block, and those that stay loose."""
-    waiting = np.flatnonzero(needed & ~registry.columns.planes[slots])
+    waiting = np.flatnonzero(needed & ~store.registry.columns.planes[slots])
     if not len(waiting):
         return waiting, waiting
     store.pack(slots[waiting])
-    waiting = waiting[(needed[waiting] & ~registry.columns.planes[slots[waiting]]) != 0]
-    fresh = registry.columns.planes[slots[waiting]] == 0
+    waiting = waiting[(needed[waiting] & ~store.registry.columns.planes[slots[waiting]]) != 0]
+    fresh = store.registry.columns.planes[slots[waiting]] == 0
     fresh &= store.packer.are_small(slots[waiting], needed[waiting])
     if store.loose:
-        tensors = registry.tensors_at(slots[waiting])
+        tensors = store.registry.tensors_at(slots[waiting])
         fresh &= np.array([tensor not in store.loose for tensor in tensors], np.bool_)
     return waiting[fresh], waiting[~fresh]
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimgr._registry.registry import Registry
 from optimgr._schemas import Schema
 from optimgr._state.cells import Clocks
+from optimgr._state.copies import StateCopy
 from optimgr._state.packing import Entry
-from optimgr._state.store import StateCopy, StateStore
+from optimgr._state.store import StateStore
 
 
 def clocks_from(entry: Entry, tensor: Tensor, schema: Schema) -> Clocks:
@@ -41,10 +41,10 @@ def like(example: Any, number: Any) -> Any:
     return type(example)(number)
 
 
-def opened(store: StateStore, registry: Registry, slot: int, depth: int) -> tuple[Entry, Clocks]:
+def opened(store: StateStore, slot: int, depth: int) -> tuple[Entry, Clocks]:
     """The slot's live entry and clocks, at least `depth` deep. What they stand for is unchanged."""
-    tensor = registry.tensors[slot]
-    if registry.columns.planes[slot]:  # A lasting loan would pin its chunk.
+    tensor = store.registry.tensors[slot]
+    if store.registry.columns.planes[slot]:  # A lasting loan would pin its chunk.
         store.install(slot, store.copy_of(slot))
     entry = store.entry(slot)
     clocks = store.clocks(slot) or clocks_from(entry, tensor, store.schema)

@@ -1,12 +1,9 @@
 """All state of one optimizer, by slot, whichever form it is in."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import filterfalse, islice
 from typing import Any
 
-import attrs
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,48 +18,26 @@ from optimgr._registry.registry import Registry
 from optimgr._schemas import Schema, new_step, schema_for
 from optimgr._state import entries
 from optimgr._state.cells import Clocks
+from optimgr._state.copies import StateCopy
 from optimgr._state.gathering import Gatherer
 from optimgr._state.mapping import StateMapping
 from optimgr._state.packing import Entry, Packer
 from optimgr._torch_private import is_unobserved
 
-# One forgotten loan pins its whole chunk, so a call that frees much must look at many.
-_RECALLS_PER_CALL, _RECALLS_PER_DROP = 64, 8
 _PACKED_AT_ONCE = 4096  # Entries are let go batch by batch, so state is never held twice.
-
-
-@attrs.frozen(eq=False)
-class StateCopy:
-    """One parameter's state, sharing nothing with the optimizer."""
-
-    entry: Entry
-    clocks: Clocks | None = None
-
-    def copy(self, device: torch.device | str | None = None) -> "StateCopy":
-        return StateCopy(
-            entries.cloned(self.entry, device), self.clocks and self.clocks.copy(device)
-        )
-
-    def moved(self, old: Layout, new: Layout, schema: Schema) -> "StateCopy":
-        """The state for a parameter laid out as `new`. It shares what needs no conversion."""
-        entry = {**self.entry, **entries.followed(self.entry, old, new, schema)}
-        stay = self.clocks is None or self.clocks.ticks.device == new.device
-        return StateCopy(
-            entry, self.clocks if stay or not self.clocks else self.clocks.copy(new.device)
-        )
 
 
 class StateStore:
     def __init__(self, optimizer: Optimizer, registry: Registry, backends: Backends) -> None:
-        self._optimizer, self._registry, self._backends = optimizer, registry, backends
+        self.optimizer, self.registry, self.backends = optimizer, registry, backends
         self._clocks: dict[int, Clocks] = {}
-        self._offloaded: dict[int, list[str]] = {}  # The keys that were sent to the host.
-        self._dropped = 0  # Slots, since the last `tidy`.
+        self.offloaded: dict[int, list[str]] = {}  # The keys that were sent to the host.
+        self.dropped = 0  # Slots, since `upkeep.tidy` last ran.
         self._start()
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of the optimizer has all state loose, in a plain dict.
-        rebuilt = ("packer", "mapping", "loose", "_gatherer")
+        rebuilt = ("packer", "mapping", "loose", "gatherer")
         return {name: held for name, held in vars(self).items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -71,26 +46,26 @@ class StateStore:
 
     @property
     def schema(self) -> Schema:
-        return schema_for(self._optimizer)
+        return schema_for(self.optimizer)
 
     # Taking and giving up `optimizer.state`
 
     def _start(self) -> None:
-        self.packer = Packer(self._registry, self.schema, self._backends)
-        self._gatherer = Gatherer()
-        self.mapping: Any = self._optimizer.state
+        self.packer = Packer(self.registry, self.schema, self.backends)
+        self.gatherer = Gatherer()
+        self.mapping: Any = self.optimizer.state
         self.loose: dict[Any, Entry] = self.mapping
-        if self._backends.enabled:
+        if self.backends.enabled:
             self.loose = defaultdict(dict, self.mapping.items())
-            self.mapping = StateMapping(self.loose, self._registry, self.packer)
-            self._optimizer.state = self.mapping
+            self.mapping = StateMapping(self.loose, self.registry, self.packer)
+            self.optimizer.state = self.mapping
 
     def catch_up(self) -> bool:
         """Adopt `optimizer.state` if it was replaced, as `load_state_dict` does. Says whether."""
-        if self._optimizer.state is self.mapping:
+        if self.optimizer.state is self.mapping:
             return False
         self.dissolve()
-        self._offloaded.clear()
+        self.offloaded.clear()
         self._start()
         return True
 
@@ -98,47 +73,36 @@ class StateStore:
         if isinstance(self.mapping, StateMapping):
             self.mapping.dissolve()
 
-    def hand_back(self) -> None:
-        """Leave the optimizer with a plain dict of tensors that each own their memory."""
-        for slot in list(self._offloaded):
-            self.bring_back(slot)
-        self.dissolve()
-        shared = self._shared_memory_test()
-        for entry in self.loose.values():
-            if isinstance(entry, dict):
-                entry.update({key: value.clone() for key, value in entry.items() if shared(value)})
-        self._optimizer.state = self.loose  # type: ignore[assignment]
-
     # One parameter's state
 
     def entry(self, slot: int) -> Entry:
         """The live state, made loose. Without any, an empty dict that belongs to nothing."""
-        tensor = self._registry.tensors[slot]
+        tensor = self.registry.tensors[slot]
         entry: Entry = self.loose.get(tensor) or self.mapping.get(tensor, {})
         return entry
 
     def update(self, slot: int, items: Entry) -> Entry:
-        entry: Entry = self.mapping.setdefault(self._registry.tensors[slot], {})
+        entry: Entry = self.mapping.setdefault(self.registry.tensors[slot], {})
         entry.update(items)
         return entry
 
     def peek(self, slot: int) -> Entry:
         """The state for reading at once, left in the form it has."""
-        if self._registry.columns.planes[slot]:
+        if self.registry.columns.planes[slot]:
             return self.packer.views(slot)
-        return self.loose.get(self._registry.tensors[slot], {})
+        return self.loose.get(self.registry.tensors[slot], {})
 
     def clocks(self, slot: int) -> Clocks | None:
         """The slot's clocks by cell, if it has any, after what the user did to its entry."""
         clocks = self._clocks.get(slot)
         if clocks is None:
             return None
-        entry = self.loose.get(self._registry.tensors[slot])
+        entry = self.loose.get(self.registry.tensors[slot])
         if not (entry and clocks.describes(entry)):
             del self._clocks[slot]
             if entry and clocks.differ:
                 warn(
-                    f"The state of {self._registry.describe(self._registry.tensors[slot])} was "
+                    f"The state of {self.registry.describe(self.registry.tensors[slot])} was "
                     "replaced, so its elements, whose step counts differed, now share one. To "
                     "keep them, save and load through the manager."
                 )
@@ -150,7 +114,7 @@ class StateStore:
     def set_clocks(self, slot: int, clocks: Clocks) -> None:
         clocks.attach(self.entry(slot))
         self._clocks[slot] = clocks
-        self._registry.columns.regional[slot] = True
+        self.registry.columns.regional[slot] = True
 
     def all_clocks(self) -> dict[int, Clocks]:
         return {slot: clocks for slot in list(self._clocks) if (clocks := self.clocks(slot))}
@@ -162,7 +126,7 @@ class StateStore:
         """Make `state` the slot's, without copying it. Nothing else may hold on to it."""
         self.drop(np.array([slot]))
         if state.entry:
-            self.loose[self._registry.tensors[slot]] = state.entry
+            self.loose[self.registry.tensors[slot]] = state.entry
             if state.clocks is not None:
                 self.set_clocks(slot, state.clocks)
             self.suit_group(slot)
@@ -171,10 +135,10 @@ class StateStore:
 
     def follow(self, slot: int) -> None:
         """Convert state to the dtype, device and strides that its parameter has now."""
-        old, new = self._registry.layout_of(slot), Layout.of(self._registry.tensors[slot])
+        old, new = self.registry.layout_of(slot), Layout.of(self.registry.tensors[slot])
         state = StateCopy(self.entry(slot), self.clocks(slot)).moved(old, new, self.schema)
         self.entry(slot).update(state.entry)
-        self._registry.note_layout(slot)
+        self.registry.note_layout(slot)
         if state.clocks is not None:
             self.set_clocks(slot, state.clocks)
         if old.device != new.device:
@@ -182,8 +146,8 @@ class StateStore:
 
     def suit_group(self, slot: int) -> None:
         """Add what the group's options need and existing state lacks, as after `amsgrad=True`."""
-        schema, tensor = self.schema, self._registry.tensors[slot]
-        group, planes = self._registry.record_of(slot).options, self._registry.columns.planes[slot]
+        schema, tensor = self.schema, self.registry.tensors[slot]
+        group, planes = self.registry.record_of(slot).options, self.registry.columns.planes[slot]
         if not (schema.stock and schema.counts_steps):
             return
         if (planes and not schema.needed(group) & ~int(planes)) or not (entry := self.entry(slot)):
@@ -198,7 +162,7 @@ class StateStore:
             clocks.attach(entry)
 
     def offload(self, slot: int) -> None:
-        if self._registry.tensors[slot].is_cpu:
+        if self.registry.tensors[slot].is_cpu:
             return
         entry = self.entry(slot)
         with torch.inference_mode(False):
@@ -209,61 +173,61 @@ class StateStore:
             }
         entry.update(away)
         self.packer.release(np.array([slot]))
-        self._offloaded.setdefault(slot, []).extend(away)
+        self.offloaded.setdefault(slot, []).extend(away)
 
     def bring_back(self, slot: int) -> None:
-        if keys := self._offloaded.get(slot):
-            entry, device = self.entry(slot), self._registry.tensors[slot].device
+        if keys := self.offloaded.get(slot):
+            entry, device = self.entry(slot), self.registry.tensors[slot].device
             with torch.inference_mode(False):
                 back = {k: entry[k].to(device, non_blocking=True) for k in keys if k in entry}
             entry.update(back)
-        self._offloaded.pop(slot, None)
+        self.offloaded.pop(slot, None)
 
     # Many at once
 
     def drop(self, slots: Ints) -> None:
         self.packer.release(slots)
-        self._dropped += len(slots)
-        if self.loose or self._clocks or self._offloaded:
+        self.dropped += len(slots)
+        if self.loose or self._clocks or self.offloaded:
             for slot in slots.tolist():
-                self.loose.pop(self._registry.tensors[slot], None)
+                self.loose.pop(self.registry.tensors[slot], None)
                 self._clocks.pop(slot, None)
-                self._offloaded.pop(slot, None)
+                self.offloaded.pop(slot, None)
 
     def begin(self, slots: Ints) -> None:
         """Give slots without state what a newly built optimizer would have for them."""
         if not (schema := self.schema).eager:
             return
         with suppress(torch.OutOfMemoryError):  # The next step makes whatever is missing.
-            for slot, tensor in zip(slots.tolist(), self._registry.tensors_at(slots), strict=True):
-                if not self.loose.get(tensor) and not self._registry.columns.planes[slot]:
-                    group = self._registry.record_of(slot).options
+            for slot, tensor in zip(slots.tolist(), self.registry.tensors_at(slots), strict=True):
+                if not self.loose.get(tensor) and not self.registry.columns.planes[slot]:
+                    group = self.registry.record_of(slot).options
                     self.loose[tensor] = entries.missing({}, tensor, group, schema)
 
     def disown(self, slots: Ints) -> None:
         """Forget slots, but leave their state in `optimizer.state`, as torch would."""
-        kept = {tensor: self.mapping.get(tensor) for tensor in self._registry.tensors_at(slots)}
+        kept = {tensor: self.mapping.get(tensor) for tensor in self.registry.tensors_at(slots)}
         self.drop(slots)
         self.loose.update({tensor: entry for tensor, entry in kept.items() if entry})
 
     def pack(self, slots: Ints, *, even_if_observed: bool = False) -> None:
         """Pack the small loose state among `slots`, where a kernel can step it."""
-        if not (self._backends.enabled and self.loose):
+        if not (self.backends.enabled and self.loose):
             return
-        layouts = self._registry.layouts
-        kinds = self._registry.columns.layout[slots]
+        layouts = self.registry.layouts
+        kinds = self.registry.columns.layout[slots]
         small = layouts.nbytes[kinds] <= ledger.LARGEST_BLOCK
         for index, picked in split_by(layouts.lane[kinds] * small):
             lane = layouts.lanes[index]
-            found = [s for s in slots[picked].tolist() if self._registry.tensors[s] in self.loose]
-            if found and lane is not None and self._backends.get(lane):
+            found = [s for s in slots[picked].tolist() if self.registry.tensors[s] in self.loose]
+            if found and lane is not None and self.backends.get(lane):
                 with suppress(torch.OutOfMemoryError, MemoryError):  # Loose state serves too.
                     for start in range(0, len(found), _PACKED_AT_ONCE):
                         self._pack(found[start : start + _PACKED_AT_ONCE], even_if_observed)
 
     def _pack(self, candidates: list[int], even_if_observed: bool) -> None:
         def planes_of(slot: int) -> int:
-            tensor, group = self._registry.tensors[slot], self._registry.record_of(slot).options
+            tensor, group = self.registry.tensors[slot], self.registry.record_of(slot).options
             if slot in self._clocks or group.get("capturable") or group.get("differentiable"):
                 return 0
             if not (even_if_observed or is_unobserved(self.loose, tensor)):
@@ -273,73 +237,7 @@ class StateStore:
         slots, planes = np.array(candidates), np.array(list(map(planes_of, candidates)))
         fit = (planes != 0) & self.packer.are_small(slots, planes)
         if fit.any():
-            tensors = self._registry.tensors_at(slots[fit])
+            tensors = self.registry.tensors_at(slots[fit])
             self.packer.absorb(slots[fit], [self.loose[tensor] for tensor in tensors], planes[fit])
             for tensor in tensors:
                 del self.loose[tensor]
-
-    # Memory
-
-    def tidy(self) -> None:
-        """A portion of compaction, in proportion to what was freed since the last one."""
-        loans = self.packer.loans
-        oldest = list(islice(loans, _RECALLS_PER_CALL + _RECALLS_PER_DROP * self._dropped))
-        self._dropped = 0
-        for slot in oldest:  # To the back of the queue, in case it is still held.
-            loans[slot] = loans.pop(slot)
-        self._recall(oldest)
-        self.packer.arena.tidy()
-
-    def compact(self, max_bytes: int | None) -> int:
-        """Returns the bytes moved."""
-        self._recall(list(self.packer.loans))
-        moved = self.packer.arena.compact(max_bytes)
-        if self.schema.declared and not self._backends.captured:
-            budget = None if max_bytes is None else max_bytes - moved
-            moved += self._gatherer.gather(self._entries_to_gather(), budget)
-        return moved
-
-    def _recall(self, slots: list[int]) -> None:
-        if slots:
-            self.pack(np.array(slots))
-            over = [s for s in slots if s in self.packer.loans and self.packer.loans[s].is_over]
-            self.packer.release(np.array(over, np.int64))
-        self.packer.collect_strays()
-
-    def _entries_to_gather(self) -> Iterator[Entry]:
-        for tensor in list(self.loose):
-            slot = self._registry.slot_of(tensor)
-            if not slot or slot in self.packer.loans or slot in self._offloaded:
-                continue
-            # A captured graph has the addresses of its state built in.
-            if self._registry.record_of(slot).options.get("capturable"):
-                continue
-            if is_unobserved(self.loose, tensor):
-                yield self.loose[tensor]
-
-    def live_bytes(self) -> int:
-        """The size of the state, without step counts of whole tensors."""
-        packed = np.flatnonzero(self._registry.columns.planes)
-        sizes = self.packer.sizes(packed, self._registry.columns.planes[packed])
-        return int(sizes.sum()) + sum(map(entries.size_of, self._loose_tensors()))
-
-    def reserved_bytes(self) -> int:
-        """The memory that the state keeps allocated."""
-        apart = filterfalse(self._shared_memory_test(), self._loose_tensors())
-        chunks = self.packer.arena.reserved_bytes + self._gatherer.reserved_bytes
-        return chunks + sum(map(entries.size_of, apart))
-
-    def _loose_tensors(self) -> Iterator[Tensor]:
-        grids = [clocks.grids for clocks in self._clocks.values()]
-        return entries.tensors_in([grids, *self.loose.values()])
-
-    def _shared_memory_test(self) -> Callable[[Any], bool]:
-        """A function that tells whether a value is a tensor inside one of our chunks."""
-        lent = {storage() for loan in self.packer.loans.values() for storage in loan.storages}
-
-        def is_shared(value: Any) -> bool:
-            if not isinstance(value, Tensor) or Layout.of(value).strides is None:
-                return False
-            return value.untyped_storage() in lent or self._gatherer.holds(value)
-
-        return is_shared

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from optimgr._arena import arena, ledger
-from tests.operations.support import one_thread  # noqa: F401
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 import sys
 
 import pytest
-import torch
 
 
 @pytest.fixture(autouse=True)
@@ -17,12 +16,3 @@ def _with_a_fresh_accelerator_state():
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
-
-
-@pytest.fixture(autouse=True)
-def _on_one_thread():
-    """On a busy machine, tiny models spend their time waiting for the other threads."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)

@@ -45,13 +45,6 @@ def threads(count):
         torch.set_num_threads(before)
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """On a busy machine every parallel operation waits a time slice for its other threads."""
-    with threads(1):
-        yield
-
-
 class Net(nn.Module):
     def __init__(self):
         super().__init__()

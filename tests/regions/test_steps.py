@@ -214,6 +214,7 @@ def test_a_registered_optimizer_takes_regions():
 
 @pytest.mark.parametrize("name", TUNED)
 def test_large_windows_and_rows_on_threads_agree_with_the_optimizers_own_code(name):
+    torch.set_num_threads(2)
     cls, options = OPTIMIZERS[name]
     (p,) = params = make_params((400, 300, 2), dtype=torch.float64)
     (twin,) = twins = twins_of(params)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -32,7 +33,6 @@ def prepare(rule: np.dtype[Any], lane: Lane, *, clocked: bool) -> None:
         tick(np.zeros((FIELDS, 0), np.int64))
     if not in_forked_child():
         _on_threads(1, threaded, *args, none)
-        _on_threads(1, transfer.copy_threaded, none, none, none, False, none)
 
 
 def step(spans: Ints, options: Options, lane: Lane, *, clocked: bool) -> None:
@@ -53,11 +53,13 @@ def tick(spans: Ints) -> int:
 def copy(work: Transfer) -> None:
     total, count = int(work.sizes.sum()), len(work.sizes)
     args = (*work.addresses(), work.sizes.astype(np.int64, copy=False), total > _CACHED_BYTES)
-    if (threads := _threads_for(total // 16)) == 1:
-        transfer.copy(*args)
-    else:
-        cuts = np.arange(threads + 1) * count // threads
-        _on_threads(threads, transfer.copy_threaded, *args, cuts)
+    if (threads := _threads_for(total // 16)) > 1:
+        # Few runs need this kernel, so it compiles now. If it cannot be cached, one thread does.
+        with suppress(OSError):
+            cuts = np.arange(threads + 1) * count // threads
+            return _on_threads(threads, transfer.copy_threaded, *args, cuts)
+    transfer.copy(*args)
+    return None
 
 
 def _kernels(clocked: bool) -> tuple[Any, Any]:

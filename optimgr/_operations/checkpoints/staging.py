@@ -16,9 +16,9 @@ from optimgr._operations.core import Core
 from optimgr._schemas import Schema, new_step
 from optimgr._state.bulk import Delivery
 from optimgr._state.cells import Clocks
+from optimgr._state.copies import StateCopy
 from optimgr._state.entries import cloned, relaid
 from optimgr._state.packing import Entry
-from optimgr._state.store import StateCopy
 
 
 @attrs.frozen(kw_only=True, eq=False)

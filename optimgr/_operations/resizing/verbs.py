@@ -23,7 +23,7 @@ from optimgr._regions.merging import union
 from optimgr._registry import model as tree
 from optimgr._state import clocking, entries
 from optimgr._state.cells import Clocks
-from optimgr._state.store import StateCopy
+from optimgr._state.copies import StateCopy
 from optimgr._torch_private import own_parameters
 
 

@@ -36,7 +36,7 @@ def plan(core: Core, slot: int, pieces: list[Piece]) -> Callable[[], None]:
     store, schema, tensor = core.store, core.schema, core.registry.tensors[slot]
     group = core.registry.record_of(slot).options
     depth = max(piece.region.depth for piece in pieces)
-    live, clocks = clocking.opened(store, core.registry, slot, depth)
+    live, clocks = clocking.opened(store, slot, depth)
     entry = {key: v.to_dense() if isinstance(v, Tensor) else v for key, v in live.items()}
     # For these a zero count is enough to start afresh, and state assigned by hand is honoured.
     explicit = schema.rule is not None and schema.counts_steps

@@ -48,7 +48,7 @@ def step(core: Core, slots: Ints, tensors: list[Tensor]) -> bool:
     if (lacking and needed.min() < 0) or dense.any_overlap(spans, lane):
         return False
 
-    with bound(core.store, core.registry, slots, needed, spans) if lacking else nullcontext():
+    with bound(core.store, slots, needed, spans) if lacking else nullcontext():
         probe.increment_versions(tensors)
         backend.step(spans, options, lane, clocked=False)
     columns.clock[slots] = spans[STEP]

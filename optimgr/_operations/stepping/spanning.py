@@ -30,8 +30,8 @@ def plan(core: Core, slot: int, pieces: list[Piece]) -> Callable[[], None] | Non
     options = np.array([core.schema.read_options(record.options)], core.schema.rule)
     stateful = core.schema.needed(record.options) != 0
     depth = max(piece.region.depth for piece in pieces) if stateful else 0
-    entry, clocks = clocking.opened(store, registry, slot, depth)
-    change = binding.lacking(store, registry, slot)
+    entry, clocks = clocking.opened(store, slot, depth)
+    change = binding.lacking(store, slot)
     ticks = clocks.ticks if stateful else torch.ones((), dtype=torch.int32, device=tensor.device)
     pieces = [Piece(region, _raw(values, tensor)) for region, values in pieces]
     planes = binding.plane_addresses(store, {**entry, **change})

@@ -154,9 +154,7 @@ def _update_each(core: Core, found: Found) -> Any:
     region_steps = _plan_regions(core, apart)
     with ExitStack() as stack:
         for launch in launches:
-            stack.enter_context(
-                bound(core.store, core.registry, launch.found.slots, launch.needed, launch.spans)
-            )
+            stack.enter_context(bound(core.store, launch.found.slots, launch.needed, launch.spans))
         # Some optimizers count a step in which they have nothing to do.
         if len(rest) or core.schema.couples_tensors or not (core.schema.stock or len(apart)):
             result = delegating.step(core, rest)

@@ -1,1 +1,0 @@
-from tests.operations.support import one_thread  # noqa: F401
