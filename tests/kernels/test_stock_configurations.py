@@ -1,4 +1,4 @@
-"""Law 1, over torch's own list of optimizer configurations."""
+"""Wrapping alone changes no result, over torch's own list of optimizer configurations."""
 
 import json
 

@@ -76,7 +76,7 @@ def fit(model, optimizer, steps=1):
 
 
 class Solos:
-    """The oracle of law 2: a twin of each parameter, with a stock optimizer of its own."""
+    """The oracle: a twin of each parameter, with a stock optimizer of its own."""
 
     def __init__(self, make, params=()):
         self.make, self.twins, self.optimizers = make, {}, {}
