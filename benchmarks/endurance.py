@@ -3,8 +3,10 @@
 import argparse
 import mmap
 import random
+import statistics
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from optimgr import OptimizerManager
@@ -34,15 +36,19 @@ def main() -> None:
         torch.cat(new + chance.sample(nodes, 16)).sum().backward()
         manager.step()
         manager.zero_grad()
-        if step % (steps // 10) == 0:
-            stats = manager.stats()
-            samples.append(resident_megabytes())
-            ratio = stats.reserved_bytes / stats.live_bytes
-            print(f"step {step:>7,}: {samples[-1]:.0f} MB resident, reserved {ratio:.2f}x live")
+        samples.append(resident_megabytes())
+        if step % (tenth := steps // 10) == 0:
+            stats, recent = manager.stats(), samples[-tenth:]
+            print(
+                f"step {step:>7,}: {statistics.median(recent):.0f} MB resident, at most "
+                f"{max(recent):.0f}; reserved {stats.reserved_bytes / stats.live_bytes:.2f}x live"
+            )
 
-    growth = max(samples[5:]) / max(samples[:5])
-    print(f"the second half peaks at {growth:.3f}x the first")
-    if growth > 1.03:
+    # Single readings swing by a few chunks, as compaction takes new ones and frees old ones.
+    *_, third, last = (statistics.median(quarter) for quarter in np.array_split(samples, 4))
+    growth = last / third
+    print(f"the last quarter takes {growth:.3f}x the memory of the one before")
+    if growth > 1.015:
         raise SystemExit("Process memory is still growing.")
 
 
