@@ -25,12 +25,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
-        raw = (
-            type(tensor) in PLAIN_TYPES
-            and tensor.layout is torch.strided
-            and not is_lazy_view(tensor)
-        )
-        return cls(tensor.shape, tensor.stride() if raw else None, tensor.dtype, tensor.device)
+        return cls(*_facts(tensor))
 
     @property
     def nbytes(self) -> int:
@@ -50,9 +45,9 @@ class Layout(NamedTuple):
 
     def fits(self, tensor: Tensor) -> bool:
         """Whether `tensor` is laid out like this. The stride of a lone element is arbitrary."""
-        other = Layout.of(tensor)
-        if other == self:
+        if (facts := _facts(tensor)) == self:
             return True
+        other = Layout(*facts)
         if self.strides is None or other.strides is None:
             return False
         return other._replace(strides=self.strides) == self and all(
@@ -74,3 +69,10 @@ class Layout(NamedTuple):
 
 def is_lazy_view(tensor: Tensor) -> bool:
     return tensor.is_conj() or tensor.is_neg()
+
+
+def _facts(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...] | None, torch.dtype, torch.device]:
+    """A layout as a plain tuple, which is quicker to make and compares the same."""
+    raw = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
+    raw = raw and not (tensor.is_conj() or tensor.is_neg())
+    return tensor.shape, tensor.stride() if raw else None, tensor.dtype, tensor.device

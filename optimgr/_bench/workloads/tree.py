@@ -169,7 +169,7 @@ WORKLOADS = (
         name="churn",
         about="{tensors:,} tensors of {size:,} values; {active:,} train, {churn:,} are replaced",
         timed="step, zero_grad, remove, add",
-        defaults=Settings(tensors=100_000, size=64, active=256, churn=64, steps=100),
+        defaults=Settings(tensors=100_000, size=64, active=256, churn=64, steps=40),
         flags=("tensors", "size", "active", "churn", "steps", "optimizer"),
         watch_memory=True,
     ),
