@@ -1,55 +1,75 @@
 """Facts about a million things, kept as arrays instead of a million objects."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from itertools import chain
+from typing import Any, ClassVar, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints: TypeAlias = NDArray[np.integer[Any]]
 Mask: TypeAlias = NDArray[np.bool_]
+Rows: TypeAlias = NDArray[np.void]
+T = TypeVar("T", bound=np.generic)
+
+
+def column(dtype: type[T], *shape: int) -> NDArray[T]:
+    """Declares a column in the body of a subclass of `Columns`."""
+    return cast(NDArray[T], np.dtype((dtype, shape)))
 
 
 class Columns:
-    """Parallel arrays with one row per id. A subclass makes each an attribute of length 1.
+    """A table with one row per id. Each column is a view of `rows`, in which a row lies together.
 
     Ids start at 1 and a row that is not in use is all zeros, so 0 can mean "none" everywhere.
     """
 
+    _row: ClassVar[np.dtype[np.void]]
+
+    def __init_subclass__(cls) -> None:
+        fields = [item for item in vars(cls).items() if isinstance(item[1], np.dtype)]
+        cls._row = np.dtype(fields, align=True)
+
     def __init__(self) -> None:
         self.end = 1
         self._spare: list[int] = []
+        self._hold(np.zeros((1, self._row.itemsize), np.uint8))
+
+    def __getstate__(self) -> dict[str, Any]:
+        views = ("rows", *(self._row.names or ()))
+        return {name: held for name, held in vars(self).items() if name not in views}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._hold(self._bytes)
 
     def __len__(self) -> int:
         return self.end - 1 - len(self._spare)
 
     def reserve(self, count: int) -> None:
         """Make sure that `take(count)` will not need memory."""
-        needed = self.end + count - len(self._spare)
-        for name, column in self._arrays():
-            if len(column) < needed:
-                grown = np.zeros((needed + needed // 4, *column.shape[1:]), column.dtype)
-                grown[: len(column)] = column
-                setattr(self, name, grown)
+        if (needed := self.end + count - len(self._spare)) > len(self.rows):
+            grown = np.zeros((needed + needed // 4, self._row.itemsize), np.uint8)
+            grown[: len(self.rows)] = self._bytes
+            self._hold(grown)
 
     def take(self, count: int) -> Ints:
         """Ids of `count` blank rows."""
         self.reserve(count)
         kept = max(len(self._spare) - count, 0)
-        ids = np.array(self._spare[kept:], np.int64)
-        if count > len(ids):
-            ids = np.concatenate([ids, np.arange(self.end, self.end + count - len(ids))])
-            self.end = int(ids[-1]) + 1
+        end = self.end + count - (len(self._spare) - kept)
+        ids = np.fromiter(chain(self._spare[kept:], range(self.end, end)), np.int64, count)
+        self.end = end
         del self._spare[kept:]
         return ids
 
     def give_back(self, ids: Ints) -> None:
         self._spare += ids.tolist()
-        for _, column in self._arrays():
-            column[ids] = 0
+        self._bytes[ids] = 0
 
-    def _arrays(self) -> list[tuple[str, NDArray[Any]]]:
-        return [(name, held) for name, held in vars(self).items() if isinstance(held, np.ndarray)]
+    def _hold(self, memory: NDArray[np.uint8]) -> None:
+        self._bytes, self.rows = memory, memory.view(self._row)[:, 0]
+        vars(self).update({name: self.rows[name] for name in self._row.names or ()})
 
 
 def identities(objects: Sequence[object]) -> Ints:

@@ -22,8 +22,15 @@ increment_each = torch._C._increment_version  # Of a list of tensors, with no Py
 
 
 def never_compiled(function: F) -> F:
-    """Keep `torch.compile` out of `function`, without importing the compiler now."""
-    return cast(F, torch._disable_dynamo(function))
+    """Keep `torch.compile` out of `function` and all that it calls.
+
+    It marks the function itself. torch's own decorator wraps it, at a tenth of a small step's time.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True  # Or a compiled caller would inline it.
+    return function
 
 
 # Optimizers
@@ -167,11 +174,10 @@ def is_unobserved(table: Mapping[Any, dict[str, Any]], key: Any) -> bool:
     return references == _ENTRY_ALONE and holders <= _TENSOR_ALONE
 
 
-def path_to_gradient() -> tuple[int, int, int]:
-    """Where to find a tensor's C++ object, its autograd data, and its gradient's C++ object.
+def links() -> dict[str, int]:
+    """How a tensor's objects point to each other, as the index of a word, or 0 if not found.
 
-    Each is the index of a word in the one before, found by trial, and 0 if it was not. They serve
-    only to prefetch.
+    They are found by trial, and serve only to prefetch.
     """
 
     def words(address: int, count: int = 8) -> list[int]:
@@ -185,10 +191,19 @@ def path_to_gradient() -> tuple[int, int, int]:
     before = words(tensor._cdata)
     tensor.grad = gradient
     after = words(tensor._cdata)
-    body = index(words(id(tensor), Tensor.__basicsize__ // 8), tensor._cdata)
     data = index([old == 0 and new > 1 << 16 for old, new in zip(before, after, strict=True)], True)
-    grad = index(words(after[data]), gradient._cdata) if data else 0
-    return body, data, grad
+    return {
+        "to_body": index(words(id(tensor), Tensor.__basicsize__ // 8), tensor._cdata),
+        "to_storage": index(after, tensor.untyped_storage()._cdata),
+        "to_autograd": data,
+        "to_grad": index(words(after[data]), gradient._cdata) if data else 0,
+    }
+
+
+def openmp_fork() -> int:
+    """The address of `GOMP_parallel` in the OpenMP runtime that torch uses, or 0 if it has none."""
+    fork = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return 0 if fork is None else ctypes.cast(fork, ctypes.c_void_p).value or 0
 
 
 def dlpack_describer() -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from optimgr._arena import compaction
 from optimgr._arena.ledger import Ledger
-from optimgr._columns import Ints, split_by
+from optimgr._columns import Ints, Rows, split_by
 from optimgr._kernels.memory import on_huge_pages
 from optimgr._kernels.tables import Transfer
 
@@ -62,9 +62,9 @@ class Arena:
         return self._ledger.chunks.base[rows.chunk[blocks]] + rows.offset[blocks]
 
     @property
-    def whereabouts(self) -> tuple[Ints, Ints, Ints]:
-        """For a kernel: each block's chunk and offset, and each chunk's address."""
-        return self._ledger.blocks.chunk, self._ledger.blocks.offset, self._ledger.chunks.base
+    def tables(self) -> tuple[Rows, Rows]:
+        """For a kernel: the rows of the blocks and of the chunks."""
+        return self._ledger.blocks.rows, self._ledger.chunks.rows
 
     def storage(self, block: int, start: int, size: int) -> torch.UntypedStorage:
         """Part of a block as a storage of its own, which keeps its chunk's memory alive."""
@@ -123,10 +123,7 @@ class Arena:
         pool, blocks, sizes, homes, counts, shares = batch
         total, offsets = int(shares.sum()), sizes.cumsum() - sizes
         chunk, sources = self._open(pool, total), [self._memory[home] for home in homes.tolist()]
-        origins, starts = (
-            np.arange(len(homes)).repeat(counts),
-            self._ledger.blocks.offset.take(blocks),
-        )
+        origins, starts = np.arange(len(homes)).repeat(counts), self._ledger.blocks.offset[blocks]
         self._copy(Transfer(self._memory[chunk], offsets, sources, origins, starts, sizes))
         self._ledger.discount(homes, shares)
         self._ledger.record(blocks, chunk, offsets, sizes)

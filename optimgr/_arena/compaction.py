@@ -58,7 +58,7 @@ def batches(ledger: Ledger, chunks: Ints, max_bytes: int | None) -> Iterator[Bat
     for pool, picked in split_by(ledger.chunks.pool[chunks]):
         homes = chunks[picked]
         ids = ledger.residents(homes)
-        sizes = ledger.blocks.size.take(ids).astype(np.int64)
+        sizes = ledger.blocks.size[ids].astype(np.int64)
         ends, totals = sizes.cumsum(), ledger.chunks.used[homes].cumsum()
         if max_bytes is not None:
             ends = ends[ends <= max_bytes]

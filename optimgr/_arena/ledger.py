@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from optimgr._columns import Columns, Ints
+from optimgr._columns import Columns, Ints, column
 
 CHUNK_BYTES = 16 << 20  # Compaction pays some 0.6 ms per chunk, against 3 ms for its copy.
 LARGEST_BLOCK = 512 << 10  # So that little of a chunk goes unused at its end.
@@ -13,23 +13,19 @@ _ALIGNMENT = 16  # The widest dtype, and a GPU's vector load.
 
 
 class Blocks(Columns):
-    def __init__(self) -> None:
-        super().__init__()
-        self.chunk = np.zeros(1, np.int32)
-        self.offset = np.zeros(1, np.int32)
-        self.size = np.zeros(1, np.int32)
+    chunk = column(np.int32)
+    offset = column(np.int32)
+    size = column(np.int32)
 
 
 class Chunks(Columns):
-    def __init__(self) -> None:
-        super().__init__()
-        self.pool = np.zeros(1, np.int64)  # Blocks never move between pools; one is a device.
-        self.base = np.zeros(1, np.int64)  # The address of the first byte.
-        self.capacity = np.zeros(1, np.int64)
-        self.used = np.zeros(1, np.int64)
-        self.top = np.zeros(1, np.int64)  # Nothing above this has been handed out yet.
-        self.freed = np.zeros(1, np.int64)  # Bytes freed since the chunk was last swept.
-        self.pins = np.zeros(1, np.int64)  # Blocks that must not move.
+    pool = column(np.int64)  # Blocks never move between pools; one is a device.
+    base = column(np.int64)  # The address of the first byte.
+    capacity = column(np.int64)
+    used = column(np.int64)
+    top = column(np.int64)  # Nothing above this has been handed out yet.
+    freed = column(np.int64)  # Bytes freed since the chunk was last swept.
+    pins = column(np.int64)  # Blocks that must not move.
 
 
 def aligned(sizes: Ints) -> Ints:

@@ -1,6 +1,5 @@
 """Which backend serves which lane, loaded on first use and given up on when it fails."""
 
-import functools
 import importlib
 import importlib.util
 import os
@@ -19,12 +18,7 @@ _DTYPES = {
     "numba": (torch.float32, torch.float64),
     "triton": (torch.float32, torch.float16, torch.bfloat16),
 }
-_IMPORTED_IN = os.getpid()
-
-
-def in_forked_child() -> bool:
-    """An OpenMP pool does not survive a fork: a child that uses it hangs or dies."""
-    return os.getpid() != _IMPORTED_IN
+IMPORTED_IN = os.getpid()  # Noted now, as a backend may first load in a forked child.
 
 
 class Backends:
@@ -49,11 +43,6 @@ class Backends:
     @property
     def enabled(self) -> bool:
         return self.rule is not None and self.choice != "torch"
-
-    @property
-    def probe(self) -> Any | None:
-        """What can `locate` tensors faster than Python. It reads no values, so any device does."""
-        return _probe() if self.loaded else None
 
     def notice_capture(self) -> None:
         """Give up the CUDA kernels if a graph is being captured.
@@ -123,16 +112,6 @@ class Backends:
 def _load(name: str) -> Any:
     module = importlib.import_module(_MODULES[name])
     return module.TritonBackend() if name == "triton" else module
-
-
-@functools.cache
-def _probe() -> Any | None:
-    try:
-        probe = importlib.import_module("optimgr._kernels.cpu.looking")
-        probe.prepare()
-    except Exception:  # Python makes the same checks, so there is nothing to warn of.
-        return None
-    return probe
 
 
 def _has_triton() -> bool:

@@ -71,6 +71,12 @@ def is_lazy_view(tensor: Tensor) -> bool:
     return tensor.is_conj() or tensor.is_neg()
 
 
+def is_one_stretch(tensor: Tensor) -> bool:
+    """Whether raw memory holds its values in row-major order, and it has some."""
+    plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
+    return plain and tensor.is_contiguous() and not is_lazy_view(tensor) and tensor.data_ptr() != 0
+
+
 def _facts(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...] | None, torch.dtype, torch.device]:
     """A layout as a plain tuple, which is quicker to make and compares the same."""
     raw = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided

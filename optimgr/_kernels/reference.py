@@ -1,11 +1,11 @@
-"""Transfers in torch operations, for any device."""
+"""Transfers and clock ticks in torch operations, for any device."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from optimgr._columns import Ints, split_by
-from optimgr._kernels.tables import Transfer
+from optimgr._kernels.tables import CLOCK, COUNT, REPEAT, Transfer
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
@@ -22,6 +22,14 @@ def copy(transfer: Transfer) -> None:
         _rows(transfer.target, width)[_ranges(writes // width, counts, source.device)] = rows
 
 
+def tick(spans: Ints, clocks: Tensor) -> int:
+    """As `Backend.tick`."""
+    firsts = (spans[CLOCK] - clocks.data_ptr()) // clocks.element_size()
+    cells = _ranges(firsts, spans[COUNT] // spans[REPEAT], clocks.device)
+    clocks.view(-1)[cells] = counts = clocks.view(-1)[cells].add_(1)
+    return int(counts.max())
+
+
 def _rows(tensor: Tensor, width: int) -> Tensor:
     memory = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     rows = memory[: len(memory) // width * width].view(-1, width)
@@ -32,7 +40,9 @@ def _rows(tensor: Tensor, width: int) -> Tensor:
 def _ranges(starts: Ints, counts: Ints, device: torch.device) -> Tensor:
     """`arange(start, start + count)` for each pair, joined, and expanded on the device."""
     total = int(counts.sum())
-    plan = np.stack([starts - (np.cumsum(counts) - counts), counts]).astype(np.int32)
+    narrow = max(total, (starts + counts).max()) < 1 << 31
+    plan = np.stack([starts - (np.cumsum(counts) - counts), counts])
+    plan = plan.astype(np.int32 if narrow else np.int64)
     shifts, repeats = torch.from_numpy(plan).to(device, non_blocking=True)
     expanded = shifts.repeat_interleave(repeats, output_size=total)
-    return torch.arange(total, dtype=torch.int32, device=device).add_(expanded)
+    return torch.arange(total, dtype=shifts.dtype, device=device).add_(expanded)

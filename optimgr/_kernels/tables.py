@@ -75,5 +75,11 @@ class Backend(Protocol):
     def step(self, spans: Ints, options: Options, lane: Lane, *, clocked: bool) -> None:
         """Update every span. Spans do not overlap."""
 
+    def tick(self, spans: Ints, clocks: Tensor) -> int:
+        """Add one to the `clocks` of a clocked table, and return the highest among them.
+
+        Each span covers whole cells, and no two share one.
+        """
+
     def copy(self, transfer: Transfer) -> None:
         """Carry out `transfer`."""

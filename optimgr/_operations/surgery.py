@@ -116,6 +116,6 @@ def _param_names(groups: list[dict[str, Any]]) -> Mapping[int, str]:
 
 def roster(core: Core) -> tuple[Ints, list[Tensor]]:
     """All slots and tensors in order. Unlike `catch_up`, it notices a member swapped in place."""
-    while (found := core.registry.roster(core.backends.probe)) is None:
+    while (found := core.registry.roster(core.store.probe)) is None:
         follow_groups(core)
     return found

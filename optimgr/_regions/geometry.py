@@ -11,6 +11,8 @@ import attrs
 import torch
 from torch import Tensor
 
+from optimgr._kernels import rows
+
 
 @attrs.frozen
 class Window:
@@ -64,16 +66,16 @@ class Cells:
 
     @property
     def extent(self) -> tuple[int, ...]:
-        return (len(self.flat), *self.shape[self.depth :])
+        return (self.flat.numel(), *self.shape[self.depth :])
 
     @property
     def is_empty(self) -> bool:
-        return not all(self.extent)
+        return not (self.flat.numel() and all(self.shape))
 
     def read(self, tensor: Tensor) -> Tensor:
         """A copy, with one leading dimension for the cells."""
         listed, index = self._indexed(tensor)
-        return listed.index_select(0, self.flat) if len(index) == 1 else listed[index]
+        return rows.gathered(listed, self.flat) if len(index) == 1 else listed[index]
 
     def write(self, tensor: Tensor, values: Tensor | complex) -> None:
         listed, index = self._indexed(tensor)

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 import attrs
-import numpy as np
 import torch
 from torch import Tensor
 
-from optimgr._columns import Ints
+from optimgr._kernels import rows
 from optimgr._regions.geometry import Cells, Piece, Region, Window, padded
 
 _MOST_WINDOWS = 256  # Cutting compares every pair. Beyond this many, sorting cells is cheaper.
@@ -35,30 +34,8 @@ def merged(pieces: Sequence[Piece]) -> list[Piece]:
 
 def summed(cells: Cells, values: Tensor) -> Piece:
     """Sorted, with the values of a repeated cell added in the order they came. Always a copy."""
-    flat, order = _sorted(cells)
-    first = np.ones(len(flat), np.bool_)
-    np.not_equal(flat[1:], flat[:-1], out=first[1:])
-
-    def indices(array: Ints) -> Tensor:
-        return torch.from_numpy(array).to(values.device)
-
-    sums = values.index_select(0, indices(order[first]))
-    if len(repeats := (~first).nonzero()[0]):
-        owners = repeats - np.arange(1, len(repeats) + 1)
-        sums.index_add_(0, indices(owners), values.index_select(0, indices(order[repeats])))
-    return Piece(Cells(cells.shape, cells.depth, indices(flat[first])), sums)
-
-
-def _sorted(cells: Cells) -> tuple[Ints, Ints]:
-    """The cells in order, and where each was. Equal ones keep their order."""
-    bits = len(cells.flat).bit_length()
-    if not cells.flat.is_cpu or cells.shape.numel() << bits >= 1 << 63:
-        flat, order = cells.flat.sort(stable=True)
-        return flat.cpu().numpy(), order.cpu().numpy()
-    # numpy sorts plain integers with vector instructions, several times faster than any argsort.
-    keys = cells.flat.numpy() << bits | np.arange(len(cells.flat))
-    keys.sort()
-    return keys >> bits, keys & ((1 << bits) - 1)
+    flat, sums = rows.summed(cells.flat, values, cells.shape.numel())
+    return Piece(Cells(cells.shape, cells.depth, flat), sums)
 
 
 def union(regions: Sequence[Region], device: torch.device) -> list[Region]:

@@ -121,7 +121,8 @@ class _Lookup(torch.autograd.Function):
     def forward(ctx: Any, parameter: Tensor, cells: Cells, shape: tuple[int, ...]) -> Tensor:
         ctx.parameter, ctx.cells = parameter, cells
         ctx.made_from = _whereabouts(parameter), version_of(parameter)
-        return cells.read(parameter).reshape(shape).detach()
+        values = cells.read(parameter)
+        return values if values.shape == shape else values.reshape(shape).detach()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -129,10 +130,10 @@ class _Lookup(torch.autograd.Function):
         parameter, cells = ctx.parameter, ctx.cells
         if (_whereabouts(parameter), version_of(parameter)) != ctx.made_from:
             raise _stale("was stepped, resized or otherwise changed")
+        if gradient.layout is not torch.strided or gradient.shape != cells.extent:
+            gradient = gradient.to_dense().reshape(cells.extent)
         # Summing also copies the values, which autograd may still be using elsewhere.
-        pieces = (
-            [] if cells.is_empty else [summed(cells, gradient.to_dense().reshape(cells.extent))]
-        )
+        pieces = [] if cells.is_empty else [summed(cells, gradient)]
         return RegionGradient.of(parameter, pieces), None, None
 
 

@@ -5,21 +5,22 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from optimgr._columns import Columns, Ints
+from optimgr._columns import Columns, Ints, column
 from optimgr._kernels import signatures
 from optimgr._kernels.layout import Layout, is_lazy_view
 from optimgr._kernels.tables import Lane
 
 
 class Layouts(Columns):
+    nbytes = column(np.int64)
+    count = column(np.int64)  # Real numbers.
+    lane = column(np.int64)  # An index into `lanes`.
+    signature = column(np.int64, signatures.WIDTH)
+    # A conjugated view keeps its strides, and so can a negated view of one element.
+    may_be_lazy = column(np.bool_)
+
     def __init__(self) -> None:
         super().__init__()
-        self.nbytes = np.zeros(1, np.int64)
-        self.count = np.zeros(1, np.int64)  # Real numbers.
-        self.lane = np.zeros(1, np.int64)  # An index into `lanes`.
-        self.signature = np.zeros((1, signatures.WIDTH), np.int64)
-        # A conjugated view keeps its strides, and so can a negated view of one element.
-        self.may_be_lazy = np.zeros(1, np.bool_)
         self.lanes: list[Lane | None] = [None]
         self._ids: dict[Layout, int] = {}
         self._layouts: dict[int, Layout] = {}
@@ -55,9 +56,9 @@ class Layouts(Columns):
         if probe is None:
             addresses: Ints = np.full(len(tensors), -1, np.int64)
         else:
-            addresses = probe.locate(tensors, expected, self.signature)
-            for i in np.flatnonzero(self.may_be_lazy[expected] & (addresses > 0)).tolist():
-                if is_lazy_view(tensors[i]):
+            addresses = probe.locate(tensors, expected, self.rows)
+            for i in self.may_be_lazy[expected].nonzero()[0].tolist():
+                if addresses[i] > 0 and is_lazy_view(tensors[i]):
                     addresses[i] = -1
         doubtful = (addresses < 0).nonzero()[0]
         if len(doubtful):
@@ -66,7 +67,7 @@ class Layouts(Columns):
         return addresses
 
 
-def _address(tensor: Tensor, layout: Layout) -> int:
-    if not layout.fits(tensor):
+def _address(tensor: object, layout: Layout) -> int:
+    if not (isinstance(tensor, Tensor) and layout.fits(tensor)):
         return -1
     return 0 if layout.strides is None else tensor.data_ptr()

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 from torch import Tensor, nn
 
-from optimgr._columns import Columns, Ints, Mask, identities, split_by
+from optimgr._columns import Columns, Ints, Mask, column, identities, split_by
 from optimgr._kernels.layout import Layout
 from optimgr._registry import model as tree
 from optimgr._registry.groups import GroupRecord, Groups
@@ -18,18 +18,16 @@ _VACANT = cast(Tensor, None)
 
 
 class Slots(Columns):
-    def __init__(self) -> None:
-        super().__init__()
-        self.group = np.zeros(1, np.int32)  # A record's key; 0 for a vacant slot.
-        self.place = np.zeros(1, np.int32)  # See GroupRecord.
-        self.serial = np.zeros(1, np.int64)  # How many tensors were enrolled before it.
-        self.layout = np.zeros(1, np.int32)  # As last seen.
-        self.frozen = np.zeros(1, np.bool_)
-        self.regional = np.zeros(1, np.bool_)  # Whether a region call has ever named it.
-        # Packed state. These three belong to `optimgr._state.packing`.
-        self.block = np.zeros(1, np.int32)
-        self.planes = np.zeros(1, np.uint8)
-        self.clock = np.zeros(1, np.int64)
+    serial = column(np.int64)  # How many tensors were enrolled before it.
+    group = column(np.int32)  # A record's key; 0 for a vacant slot.
+    place = column(np.int32)  # See GroupRecord.
+    layout = column(np.int32)  # As last seen.
+    frozen = column(np.bool_)
+    regional = column(np.bool_)  # Whether a region call has ever named it.
+    # Packed state. These three belong to `optimgr._state.packing`.
+    planes = column(np.uint8)
+    block = column(np.int32)
+    clock = column(np.int64)
 
 
 class Registry:
@@ -68,7 +66,8 @@ class Registry:
         return np.fromiter(found, np.int64, len(tensors))
 
     def tensors_at(self, slots: Ints) -> list[Tensor]:
-        return list(map(self.tensors.__getitem__, slots.tolist()))
+        tensors = self.tensors
+        return [tensors[slot] for slot in slots.tolist()]
 
     def record_of(self, slot: int) -> GroupRecord:
         return self.groups.by_key[int(self.columns.group[slot])]

@@ -48,7 +48,7 @@ class Tracker:
             if slot == self._canary[0]:
                 self._canary = 0, 0
 
-    def candidates(self) -> tuple[Ints, list[Tensor]]:
+    def candidates(self) -> Ints:
         tensors, (canary, body) = self._registry.tensors, self._canary
         if canary and body_of(tensors[canary]) != body:
             self._canary = 0, 0
@@ -58,8 +58,7 @@ class Tracker:
         if self._may_be_stale:  # Gradients are being cleared by other means, or not at all.
             self.pending -= {slot for slot in self.pending if tensors[slot].grad is None}
         self._may_be_stale = True
-        slots = np.fromiter(self.pending, np.int64, len(self.pending))
-        return slots, [tensors[slot] for slot in self.pending]
+        return np.fromiter(self.pending, np.int64, len(self.pending))
 
     def tensors(self, *, clear: bool) -> list[Tensor]:
         tensors = list(map(self._registry.tensors.__getitem__, self.pending))

@@ -1,50 +1,35 @@
 """Finding or making the state that one kernel launch steps."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from optimgr._columns import Ints
 from optimgr._errors import ConflictError
 from optimgr._kernels.tables import COUNT, FRESH, STATE, STEP
+from optimgr._schemas import Schema
 from optimgr._state import counting, entries
-from optimgr._state.packing import Entry
+from optimgr._state.packing import HAS, Entry
 from optimgr._state.store import StateStore
+from optimgr._torch_private import increment_each
 
 
 @contextmanager
 def bound(store: StateStore, slots: Ints, needed: Ints, spans: Ints) -> Iterator[None]:
-    """Fill in the state and step of one span per slot. `needed` are the planes of each.
+    """Fill in the state and step of the spans whose slots lack the `needed` planes, packed.
 
     New state and the new step counts take effect only if the body ends without an error.
     """
-    columns, packer = store.registry.columns, store.packer
-    fresh, loose = _sort_out(store, slots, needed)
-    changes = [lacking(store, slot) for slot in slots[loose].tolist()]
-    blocks, planes = columns.block[slots], columns.planes[slots]
-    spans[STEP] = columns.clock[slots] + 1
-    if len(fresh):
-        blocks[fresh], planes[fresh] = packer.allocate(slots[fresh], needed[fresh]), needed[fresh]
-        spans[STEP, fresh] = spans[FRESH, fresh] = 1
-    try:
-        spans[STATE:COUNT] = packer.addresses(slots, blocks, planes)
-        for i, change in zip(loose.tolist(), changes, strict=True):
-            before = store.entry(int(slots[i]))
-            spans[STATE:COUNT, i] = plane_addresses(store, {**before, **change})
-            spans[STEP, i] = _steps_taken(store, before) + 1
+    fresh, loose = _sort_out(store, slots, needed, spans)
+    with ExitStack() as stack:
+        for bind, picked in (_loose, loose), (_fresh, fresh):
+            if len(picked):
+                stack.enter_context(bind(store, slots[picked], needed[picked], spans, picked))
         yield
-    except BaseException:
-        packer.arena.free(blocks[fresh])
-        raise
-    if len(fresh):
-        packer.commit(slots[fresh], blocks[fresh], planes[fresh], 1)
-    columns.clock[slots] = spans[STEP]
-    stepped = list(map(store.update, slots[loose].tolist(), changes))
-    if stepped and store.schema.counts_steps:
-        counting.tick(stepped, spans[STEP, loose].tolist())
+    store.registry.columns.clock[slots] = spans[STEP]
 
 
 def lacking(store: StateStore, slot: int) -> Entry:
@@ -68,28 +53,67 @@ def lacking(store: StateStore, slot: int) -> Entry:
 def plane_addresses(store: StateStore, entry: Entry) -> list[int]:
     """Where the planes of loose state lie. They count as written to from now on."""
     planes = [entry.get(plane.key) for plane in store.schema.planes]
-    torch.autograd.graph.increment_version([plane for plane in planes if plane is not None])
+    increment_each([plane for plane in planes if plane is not None])
     addresses = [0 if plane is None else plane.data_ptr() for plane in planes]
     return addresses + [0] * (COUNT - STATE - len(addresses))
 
 
-def _sort_out(store: StateStore, slots: Ints, needed: Ints) -> tuple[Ints, Ints]:
+def _sort_out(store: StateStore, slots: Ints, needed: Ints, spans: Ints) -> tuple[Ints, Ints]:
     """Pack what can be. Returns the positions that need a new block, and those that stay loose."""
-    waiting = np.flatnonzero(needed & ~store.registry.columns.planes[slots])
-    if not len(waiting):
-        return waiting, waiting
-    store.pack(slots[waiting])
-    waiting = waiting[(needed[waiting] & ~store.registry.columns.planes[slots[waiting]]) != 0]
-    fresh = store.registry.columns.planes[slots[waiting]] == 0
-    fresh &= store.packer.are_small(slots[waiting], needed[waiting])
-    if store.loose:
-        tensors = store.registry.tensors_at(slots[waiting])
-        fresh &= np.array([tensor not in store.loose for tensor in tensors], np.bool_)
-    return waiting[fresh], waiting[~fresh]
+    planes, tensors = store.registry.columns.planes, store.registry.tensors
+    waiting = (needed & ~planes[slots]).nonzero()[0]
+    fresh = store.packer.are_small(slots[waiting], needed[waiting])
+    if store.loose and np.count_nonzero(fresh):
+        small = waiting[fresh]
+        store.pack(slots[small])
+        store.packer.describe(slots[small], spans, small)
+        fresh[fresh] = [tensors[slot] not in store.loose for slot in slots[small].tolist()]
+    held = planes[slots[waiting]]
+    fresh &= held == 0
+    return waiting[fresh], waiting[~fresh & (needed[waiting] & ~held != 0)]
 
 
-def _steps_taken(store: StateStore, entry: Entry) -> int:
-    if store.schema.counts_steps:
+@contextmanager
+def _fresh(store: StateStore, slots: Ints, needed: Ints, spans: Ints, at: Ints) -> Iterator[None]:
+    blocks = store.packer.allocate(slots, needed)
+    try:
+        spans[STATE:COUNT, at] = store.packer.addresses(slots, blocks, needed)
+        spans[STEP, at] = spans[FRESH, at] = 1
+        yield
+    except BaseException:
+        store.packer.arena.free(blocks)
+        raise
+    store.packer.commit(slots, blocks, needed, 1)
+
+
+@contextmanager
+def _loose(store: StateStore, slots: Ints, needed: Ints, spans: Ints, at: Ints) -> Iterator[None]:
+    registry, schema, listed = store.registry, store.schema, slots.tolist()
+    held = list(map(store.entry, listed))
+    rows, owners = HAS[:, needed].nonzero()
+    places = [
+        (i, schema.planes[row].key) for i, row in zip(owners.tolist(), rows.tolist(), strict=True)
+    ]
+    planes: list[Any] = [held[i].get(key) for i, key in places]
+    addresses = registry.layouts.locate(planes, registry.columns.layout[slots[owners]], store.probe)
+    unfit = {i for i, entry in enumerate(held) if schema.counts_steps and "step" not in entry}
+    changes = {i: lacking(store, listed[i]) for i in unfit.union(owners[addresses < 0].tolist())}
+    if changes:
+        planes = [{**held[i], **changes.get(i, {})}[key] for i, key in places]
+        addresses[:] = [plane.data_ptr() for plane in planes]
+    counts = [_steps_taken(schema, entry) + 1 for entry in held]
+    spans[STATE:COUNT, at], spans[STEP, at] = 0, counts
+    spans[STATE + rows, at[owners]] = addresses
+    increment_each(planes)
+    yield
+    for i, change in changes.items():
+        held[i] = store.update(listed[i], change)
+    if schema.counts_steps:
+        counting.tick(held, counts)
+
+
+def _steps_taken(schema: Schema, entry: Entry) -> int:
+    if schema.counts_steps:
         return counting.steps_in(entry)
     # SGD counts nothing, but its first step, which makes the buffer, is unlike the rest.
-    return int(any(entry.get(plane.key) is not None for plane in store.schema.planes))
+    return int(any(entry.get(plane.key) is not None for plane in schema.planes))

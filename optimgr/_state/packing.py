@@ -12,6 +12,7 @@ from optimgr._arena import ledger
 from optimgr._arena.arena import Arena
 from optimgr._columns import Ints, Mask, split_by
 from optimgr._kernels.backends import Backends
+from optimgr._kernels.tables import COUNT, STATE, STEP
 from optimgr._registry.registry import Registry
 from optimgr._schemas import Schema, new_step
 
@@ -60,6 +61,12 @@ class Packer:
             planes = planes[:1]
         addresses: Ints = (self.arena.addresses(blocks) + RANK[:, planes] * nbytes) * HAS[:, planes]
         return addresses
+
+    def describe(self, slots: Ints, spans: Ints, at: Ints | slice = slice(None)) -> None:
+        """Fill in the state and step of one span per slot, as far as the state is packed."""
+        columns = self._columns
+        spans[STATE:COUNT, at] = self.addresses(slots, columns.block[slots], columns.planes[slots])
+        spans[STEP, at] = columns.clock[slots] + 1
 
     def allocate(self, slots: Ints, planes: Ints) -> Ints:
         """Uninitialised blocks, to be handed to `commit` or freed."""

@@ -16,7 +16,7 @@ from optimgr._kernels.backends import Backends
 from optimgr._kernels.layout import Layout
 from optimgr._registry.registry import Registry
 from optimgr._schemas import Schema, new_step, schema_for
-from optimgr._state import entries
+from optimgr._state import entries, probing
 from optimgr._state.cells import Clocks
 from optimgr._state.copies import StateCopy
 from optimgr._state.gathering import Gatherer
@@ -47,6 +47,11 @@ class StateStore:
     @property
     def schema(self) -> Schema:
         return schema_for(self.optimizer)
+
+    @property
+    def probe(self) -> Any | None:
+        """Loaded with the first backend. It reads no values, so it serves any device."""
+        return probing.load() if self.backends.loaded else None
 
     # Taking and giving up `optimizer.state`
 

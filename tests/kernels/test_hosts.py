@@ -12,8 +12,8 @@ import torch
 from torch import optim
 
 from optimgr import OptimizerManager, _torch_private
-from optimgr._kernels import backends
-from optimgr._kernels.cpu import backend, looking
+from optimgr._kernels.cpu import backend, looking, team
+from optimgr._state import probing
 from tests.operations.support import refused, run_python, threads
 from tests.oracle import assert_trained_alike, give_gradients, make_params, train, twins_of
 
@@ -53,7 +53,7 @@ def check(manager, params, stock, twins):
 def test_thread_counts_data_loader_workers_and_a_forked_child():
     script = """
 check()
-assert torch.get_num_threads() == 1, "starting numba's pool changed torch's thread count"
+assert torch.get_num_threads() == 1, "the first kernel changed torch's thread count"
 torch.set_num_threads(2)
 check()
 assert torch.get_num_threads() == 2
@@ -133,12 +133,37 @@ def test_managers_step_from_several_threads_at_once():
         list(pool.map(lambda run: check(*run), [paired() for _ in range(3)]))
 
 
+def test_threads_are_started_from_python_where_torch_has_no_openmp(monkeypatch):
+    started = []
+
+    class Helpers(ThreadPoolExecutor):
+        def submit(self, *args):
+            started.append(self)
+            return super().submit(*args)
+
+    monkeypatch.setattr(team, "_fork", team._IN_PYTHON)
+    monkeypatch.setattr(team, "ThreadPoolExecutor", Helpers)
+    with threads(3):
+        check(*paired())
+    assert len(started) == 2 * 3  # Helpers, steps.
+
+
+def test_the_number_of_threads_changes_no_bit():
+    results = []
+    for count in (1, 2, 5):
+        manager, params, *_ = paired()
+        with threads(count):
+            train([(manager, params)], 3)
+        results.append(params[0])
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
 def test_without_the_dlpack_probe_layouts_are_still_checked(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", None, raising=False)
     assert _torch_private.dlpack_describer() == 0
     monkeypatch.setattr(looking, "_CONSTANTS", np.zeros_like(looking._CONSTANTS))
-    monkeypatch.setattr(backends, "_probe", functools.cache(backends._probe.__wrapped__))
-    assert backends._probe() is None
+    monkeypatch.setattr(probing, "load", functools.cache(probing.load.__wrapped__))
+    assert probing.load() is None
     manager, params, stock, twins = paired()
     check(manager, params, stock, twins)
     params[1].data = params[1].data.t().contiguous().t()

@@ -342,6 +342,25 @@ def test_a_compiled_model_trains_freezes_and_thaws_like_a_plain_one(track):
     assert_trained_alike(optimizers[0], nets[0].parameters(), optimizers[1], nets[1].parameters())
 
 
+def test_a_step_inside_a_compiled_function_is_left_out_of_the_graph():
+    params = make_params((6, 3), (2,))
+    twins, graphs = twins_of(params), []
+    manager, stock = OptimizerManager(optim.Adam(params)), optim.Adam(twins)
+
+    def iterate(optimizer, params):
+        sum(param.sin().sum() for param in params).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    compiled = torch.compile(iterate, backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(3):
+        compiled(manager, params)
+        iterate(stock, twins)
+    torch.compiler.reset()
+    assert len(graphs) == 1
+    assert_trained_alike(manager, params, stock, twins)
+
+
 def test_tracking_goes_on_after_a_swap_of_all_tensors():
     params = make_params((3,), (2,))
     twins = twins_of(params)

@@ -1,88 +1,57 @@
 """The numba backend: launches kernels on as many threads as torch is set to use."""
 
-import threading
-from collections.abc import Callable
-from contextlib import suppress
+import sys
 from typing import Any
 
-import numba
 import numpy as np
 import torch
+from torch import Tensor
 
 from optimgr._columns import Ints
-from optimgr._kernels.backends import in_forked_child
+from optimgr._kernels.cpu import rows, ticking, transfer
 from optimgr._kernels.cpu import step as steps
-from optimgr._kernels.cpu import ticking, transfer
-from optimgr._kernels.tables import COUNT, FIELDS, Lane, Options, Transfer
+from optimgr._kernels.cpu.team import crew
+from optimgr._kernels.rows import tuned
+from optimgr._kernels.tables import FIELDS, Lane, Options, Transfer
 
-_GRAIN = 16_384  # Numbers per thread, below which waking it costs more than it saves.
-_CACHED_BYTES = 2 << 20
 _ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
-_pool_lock = threading.Lock()  # numba's workqueue layer aborts when two threads enter it.
 
 
 def prepare(rule: np.dtype[Any], lane: Lane, *, clocked: bool) -> None:
     """Compile, or load from the cache, by running each kernel on no work."""
-    none = np.zeros(0, np.int64)
-    spans, ends = np.zeros((FIELDS, 1), np.int64), np.zeros(1, np.int64)
-    args = (spans, ends, np.zeros(1, rule), _ZEROS[lane.dtype])
-    serial, threaded = _kernels(clocked)
-    serial(*args, 0, 0)
-    transfer.copy(none, none, none, False)
+    none, spans = np.zeros(0, np.int64), np.zeros((FIELDS, 1), np.int64)
+    step(spans, np.zeros(1, rule), lane, clocked=clocked)
+    transfer.copy(none, none, none, *crew())
     if clocked:
-        tick(np.zeros((FIELDS, 0), np.int64))
-    if not in_forked_child():
-        _on_threads(1, threaded, *args, none)
+        ticking.tick(np.zeros((FIELDS, 0), np.int64))
+        rows.gather(0, 0, 0, 0, 0, *crew())
+        rows.add_up(0, 0, 0, 0, 0, _ZEROS[lane.dtype])
+        tuned[lane.dtype] = sys.modules[__name__]
 
 
 def step(spans: Ints, options: Options, lane: Lane, *, clocked: bool) -> None:
-    ends = np.cumsum(spans[COUNT])
-    total = int(ends[-1])
-    args = (spans, ends, options, _ZEROS[lane.dtype])
-    serial, threaded = _kernels(clocked)
-    if (threads := _threads_for(total)) == 1:
-        serial(*args, 0, total)
-    else:
-        _on_threads(threads, threaded, *args, np.arange(threads + 1) * total // threads)
+    kernel = steps.step_clocked if clocked else steps.step_plain
+    kernel(spans, options, _ZEROS[lane.dtype], *crew())
 
 
-def tick(spans: Ints) -> int:
+def tick(spans: Ints, clocks: Tensor) -> int:
     return int(ticking.tick(spans))
 
 
 def copy(work: Transfer) -> None:
-    total, count = int(work.sizes.sum()), len(work.sizes)
-    args = (*work.addresses(), work.sizes.astype(np.int64, copy=False), total > _CACHED_BYTES)
-    if (threads := _threads_for(total // 16)) > 1:
-        # Few runs need this kernel, so it compiles now. If it cannot be cached, one thread does.
-        with suppress(OSError):
-            cuts = np.arange(threads + 1) * count // threads
-            return _on_threads(threads, transfer.copy_threaded, *args, cuts)
-    transfer.copy(*args)
-    return None
+    transfer.copy(*work.addresses(), work.sizes.astype(np.int64, copy=False), *crew())
 
 
-def _kernels(clocked: bool) -> tuple[Any, Any]:
-    if clocked:
-        return steps.step_clocked, steps.step_clocked_threaded
-    return steps.step_plain, steps.step_plain_threaded
+def gather_rows(table: Tensor, picked: Tensor) -> Tensor:
+    (count,), (length, *cell) = picked.shape, table.shape
+    values = torch.empty((count, *cell), dtype=table.dtype, device="cpu")
+    addresses = values.data_ptr(), table.data_ptr(), picked.data_ptr()
+    rows.gather(*addresses, count, table.nbytes // length, *crew())
+    return values
 
 
-def _threads_for(numbers: int) -> int:
-    if numbers < 2 * _GRAIN or in_forked_child():
-        return 1
-    return int(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS, numbers // _GRAIN))
-
-
-def _on_threads(threads: int, kernel: Callable[..., None], *args: Any) -> None:
-    """Run `kernel`, and leave both libraries' thread counts as the user set them."""
-    with _pool_lock:
-        torch_threads = torch.get_num_threads()
-        numba_threads = numba.get_num_threads()  # Starts the pool, which can reset torch's count.
-        numba.set_num_threads(threads)
-        try:
-            kernel(*args)
-        finally:
-            numba.set_num_threads(numba_threads)
-            if torch.get_num_threads() != torch_threads:
-                torch.set_num_threads(torch_threads)
+def sum_rows(picked: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    (count,), sums = picked.shape, torch.empty_like(values)
+    addresses = sums.data_ptr(), values.data_ptr(), picked.data_ptr()
+    distinct = rows.add_up(*addresses, count, values.numel() // count, _ZEROS[values.dtype])
+    return torch.from_numpy(distinct), sums[: len(distinct)]

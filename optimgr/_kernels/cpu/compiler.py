@@ -10,12 +10,13 @@ from numba.extending import intrinsic
 
 # No fastmath: a value must round the same in a vector lane as in a loop's tail, or results would
 # depend on where state lies and on the number of threads.
-SETTINGS = {"error_model": "numpy"}
+_COMMON = {"error_model": "numpy", "no_cfunc_wrapper": True}
+SETTINGS = {**_COMMON, "no_cpython_wrapper": True}  # For what only kernels call.
+called = numba.njit(**SETTINGS)
 inlined = numba.njit(**SETTINGS, forceinline=True)
-kernel = numba.njit(**SETTINGS, cache=True)
-threaded_kernel = numba.njit(**SETTINGS, cache=True, parallel=True)
+kernel = numba.njit(**_COMMON, cache=True)
 
-_BYTES = ir.IntType(8).as_pointer()
+BYTES = ir.IntType(8).as_pointer()
 
 
 @intrinsic
@@ -27,6 +28,17 @@ def pointer(_: Any, address: Any, like: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
     return result(types.int64, like), emit
+
+
+@intrinsic(prefer_literal=True)
+def scratch(_: Any, words: Any) -> Any:
+    """The address of a constant number of words on the stack."""
+
+    def emit(_: Any, builder: Any, *__: Any) -> Any:
+        word = ir.IntType(64)
+        return builder.ptrtoint(cgutils.alloca_once(builder, word, words.literal_value), word)
+
+    return types.int64(words), emit
 
 
 @intrinsic
@@ -50,7 +62,7 @@ def cast(_: Any, value: Any, like: Any) -> Any:
 @intrinsic
 def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        written, read = (builder.inttoptr(address, _BYTES) for address in args[:2])
+        written, read = (builder.inttoptr(address, BYTES) for address in args[:2])
         cgutils.raw_memcpy(builder, written, read, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
@@ -83,9 +95,9 @@ def prefetch(_: Any, address: Any) -> Any:
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         flag = ir.IntType(32)
-        signature = ir.FunctionType(ir.VoidType(), [_BYTES, flag, flag, flag])
+        signature = ir.FunctionType(ir.VoidType(), [BYTES, flag, flag, flag])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], _BYTES), flag(0), flag(3), flag(1)])
+        builder.call(function, [builder.inttoptr(args[0], BYTES), flag(0), flag(3), flag(1)])
 
     return types.void(types.int64), emit
 
@@ -95,8 +107,8 @@ def call_c(_: Any, address: Any, first: Any, second: Any) -> Any:
     """Call `int f(void *, void *)`. An address, unlike a ctypes object, can be cached."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        signature = ir.FunctionType(ir.IntType(32), [_BYTES, _BYTES])
+        signature = ir.FunctionType(ir.IntType(32), [BYTES, BYTES])
         function = builder.inttoptr(args[0], signature.as_pointer())
-        return builder.call(function, [builder.inttoptr(arg, _BYTES) for arg in args[1:]])
+        return builder.call(function, [builder.inttoptr(arg, BYTES) for arg in args[1:]])
 
     return types.int32(types.int64, types.int64, types.int64), emit

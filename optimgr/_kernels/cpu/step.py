@@ -24,10 +24,11 @@ from optimgr._kernels.cpu.compiler import (
     pointer,
     prefetch,
     size_of,
-    threaded_kernel,
 )
+from optimgr._kernels.cpu.team import shared
 from optimgr._kernels.tables import CLOCK, COUNT, FRESH, GRAD, GROUP, PARAM, REPEAT, STATE, STEP
 
+_GRAIN = 16_384  # Numbers per thread, below which waking it costs more than it saves.
 _LINE = 64  # Bytes in a cache line.
 _LOOKAHEAD = 4  # Spans. Small ones lie apart, where the processor's prefetcher cannot follow.
 _TILE = 512  # Numbers whose factors are spelt out at a time; they stay in the first-level cache.
@@ -219,11 +220,29 @@ def _prefetch_span(spans: Any, span: Any, zero: Any) -> None:
                 prefetch(spans[row, span] + offset)
 
 
-@kernel
-def step_plain(spans: Any, ends: Any, options: Any, zero: Any, low: Any, high: Any) -> None:
+@inlined
+def _ends(spans: Any) -> Any:
+    ends, total = np.empty(spans.shape[1], np.int64), 0
+    for span in range(len(ends)):
+        ends[span] = total = total + spans[COUNT, span]
+    return ends
+
+
+@inlined
+def _span_of(number: Any, ends: Any) -> Any:
+    """A bisection, as numba's own takes a second to compile."""
+    low, high = 0, len(ends)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if ends[middle] <= number else (low, middle)
+    return low
+
+
+@shared
+def _plain(low: Any, high: Any, spans: Any, ends: Any, options: Any, zero: Any) -> None:
     """Update the numbers from `low` to `high`, where each span has one step count."""
     group, step, a, b = -1, -1, zero, zero
-    span = np.searchsorted(ends, low + 1)
+    span = _span_of(low, ends)
     while span < len(ends) and ends[span] - spans[COUNT, span] < high:
         if span + _LOOKAHEAD < len(ends):
             _prefetch_span(spans, span + _LOOKAHEAD, zero)
@@ -243,13 +262,13 @@ def step_plain(spans: Any, ends: Any, options: Any, zero: Any, low: Any, high: A
         span += 1
 
 
-@kernel
-def step_clocked(spans: Any, ends: Any, options: Any, zero: Any, low: Any, high: Any) -> None:
+@shared
+def _clocked(low: Any, high: Any, spans: Any, ends: Any, options: Any, zero: Any) -> None:
     """Update the numbers from `low` to `high`, where spans share a group and each has clocks."""
     o = options[spans[GROUP, 0]]
     known, memo = np.full(_MEMO, -1, np.int32), np.full((_MEMO, 2), zero)
     a, b = np.full(_TILE, zero), np.full(_TILE, zero)
-    span = np.searchsorted(ends, low + 1)
+    span = _span_of(low, ends)
     while span < len(ends) and ends[span] - spans[COUNT, span] < high:
         if span + _LOOKAHEAD < len(ends):
             _prefetch_span(spans, span + _LOOKAHEAD, zero)
@@ -275,13 +294,13 @@ def step_clocked(spans: Any, ends: Any, options: Any, zero: Any, low: Any, high:
         span += 1
 
 
-@threaded_kernel
-def step_plain_threaded(spans: Any, ends: Any, options: Any, zero: Any, cuts: Any) -> None:
-    for part in numba.prange(len(cuts) - 1):
-        step_plain(spans, ends, options, zero, cuts[part], cuts[part + 1])
+@kernel
+def step_plain(spans: Any, options: Any, zero: Any, fork: Any, threads: Any) -> None:
+    ends = _ends(spans)
+    _plain(fork, threads, ends[-1], _GRAIN, (spans, ends, options, zero))
 
 
-@threaded_kernel
-def step_clocked_threaded(spans: Any, ends: Any, options: Any, zero: Any, cuts: Any) -> None:
-    for part in numba.prange(len(cuts) - 1):
-        step_clocked(spans, ends, options, zero, cuts[part], cuts[part + 1])
+@kernel
+def step_clocked(spans: Any, options: Any, zero: Any, fork: Any, threads: Any) -> None:
+    ends = _ends(spans)
+    _clocked(fork, threads, ends[-1], _GRAIN, (spans, ends, options, zero))

@@ -16,11 +16,8 @@ def tick(spans: Any) -> Any:
     highest = np.int32(0)
     for span in range(spans.shape[1]):
         prefetch(spans[CLOCK, min(span + _LOOKAHEAD, spans.shape[1] - 1)])
-        clock, count, repeat = (
-            pointer(spans[CLOCK, span], highest),
-            spans[COUNT, span],
-            spans[REPEAT, span],
-        )
+        clock = pointer(spans[CLOCK, span], highest)
+        count, repeat = spans[COUNT, span], spans[REPEAT, span]
         for cell in range(1 if count == repeat else count // repeat):
             clock[cell] = ticked = cast(clock[cell] + 1, highest)
             highest = max(highest, ticked)

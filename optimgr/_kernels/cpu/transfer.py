@@ -2,25 +2,28 @@
 
 from typing import Any
 
-import numba
-
-from optimgr._kernels.cpu.compiler import (
-    copy_bytes,
-    fence,
-    kernel,
-    prefetch,
-    stream_16_bytes,
-    threaded_kernel,
-)
+from optimgr._kernels.cpu.compiler import copy_bytes, fence, kernel, prefetch, stream_16_bytes
+from optimgr._kernels.cpu.team import shared
 
 _LOOKAHEAD = 3
+_GRAIN = 256 << 10  # Bytes per thread, below which waking it costs more than it saves.
+_CACHED_BYTES = 2 << 20
 
 
 @kernel
-def copy(targets: Any, sources: Any, sizes: Any, streaming: Any) -> None:
+def copy(targets: Any, sources: Any, sizes: Any, fork: Any, threads: Any) -> None:
+    total = 0
+    for size in sizes:
+        total += size
+    args = targets, sources, sizes, total > _CACHED_BYTES
+    _copy(fork, min(threads, total // _GRAIN), len(sizes), 1, args)
+
+
+@shared
+def _copy(low: Any, high: Any, targets: Any, sources: Any, sizes: Any, streaming: Any) -> None:
     """`streaming` writes past the cache, which is faster where the whole would not fit in it."""
-    for i in range(len(sizes)):
-        ahead = min(i + _LOOKAHEAD, len(sizes) - 1)
+    for i in range(low, high):
+        ahead = min(i + _LOOKAHEAD, high - 1)
         for offset in range(0, min(sizes[ahead], 512), 64):
             prefetch(sources[ahead] + offset)
         target, source, size = targets[i], sources[i], sizes[i]
@@ -30,10 +33,3 @@ def copy(targets: Any, sources: Any, sizes: Any, streaming: Any) -> None:
         else:
             copy_bytes(target, source, size)
     fence()
-
-
-@threaded_kernel
-def copy_threaded(targets: Any, sources: Any, sizes: Any, streaming: Any, cuts: Any) -> None:
-    for part in numba.prange(len(cuts) - 1):
-        low, high = cuts[part], cuts[part + 1]
-        copy(targets[low:high], sources[low:high], sizes[low:high], streaming)

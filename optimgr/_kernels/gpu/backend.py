@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from torch import Tensor
 
 from optimgr._columns import Ints
+from optimgr._kernels import reference
 from optimgr._kernels.gpu import selfcheck, step, transfer
 from optimgr._kernels.gpu.blocks import THREADS
 from optimgr._kernels.gpu.constants import constants_of
@@ -44,6 +46,9 @@ class TritonBackend:
         with _working_on(lane.device):
             args = mirrors.of(table), spans.shape[1], base_step, mirrors.of(constants_of(options))
             launch(step.step_spans, blocks, *args, *variant)
+
+    def tick(self, spans: Ints, clocks: Tensor) -> int:
+        return reference.tick(spans, clocks)
 
     def copy(self, work: Transfer) -> None:
         if not len(work.sizes):

@@ -19,7 +19,7 @@ from optimgr._state.entries import relaid
 
 @attrs.frozen(eq=False)
 class Launch:
-    """`spans` still lacks its state. `found` keeps alive all that it points to."""
+    """`spans` has only the state that is packed. `found` keeps alive all that it points to."""
 
     backend: Backend
     lane: Lane
@@ -50,7 +50,7 @@ def read_options(core: Core) -> tuple[Options, Ints]:
     for key, record in groups.items():
         if obstacle(group := record.options) is None:
             options[key], needed[key] = schema.read_options(group), schema.needed(group)
-    return options, np.array(needed, np.int16)
+    return options, np.array(needed, np.int64)
 
 
 def plan(core: Core, found: Found, addresses: Ints, wanted: Mask) -> tuple[list[Launch], Mask]:
@@ -70,6 +70,7 @@ def plan(core: Core, found: Found, addresses: Ints, wanted: Mask) -> tuple[list[
         part = found if len(picked) == len(found) else found.at(picked)
         spans = np.zeros((FIELDS, len(picked)), np.int64)
         spans[PARAM], spans[COUNT], spans[GROUP] = addresses[picked], counts[picked], keys[picked]
+        core.store.packer.describe(part.slots, spans)
         spans[GRAD] = _gradient_addresses(core, part)
         fit = (spans[GRAD] > 0) & ~_overlapping(spans, lane)
         if not fit.all():
@@ -92,20 +93,11 @@ def _gradient_addresses(core: Core, found: Found) -> Ints:
     return addresses
 
 
-def any_overlap(spans: Ints, lane: Lane) -> bool:
-    """Distinct parameters can share memory. Threads would race on those, and torch would not."""
-    starts, ends = spans[PARAM].copy(), spans[PARAM] + spans[COUNT] * lane.dtype.itemsize
-    starts.sort()
-    ends.sort()
-    return bool(np.count_nonzero(starts[1:] < ends[:-1]))
-
-
 def _overlapping(spans: Ints, lane: Lane) -> Mask:
-    starts, shared = spans[PARAM], np.zeros(spans.shape[1], np.bool_)
-    if not any_overlap(spans, lane):
-        return shared
-    ends = starts + spans[COUNT] * lane.dtype.itemsize
-    order = np.argsort(starts)
-    reached = starts[order][1:] < np.maximum.accumulate(ends[order])[:-1]
+    """Distinct parameters can share memory. Threads would race on those, and torch would not."""
+    order, shared = np.argsort(spans[PARAM]), np.zeros(spans.shape[1], np.bool_)
+    starts = spans[PARAM, order]
+    ends = starts + spans[COUNT, order] * lane.dtype.itemsize
+    reached = starts[1:] < np.maximum.accumulate(ends)[:-1]
     shared[order[1:][reached]] = shared[order[:-1][reached]] = True
     return shared

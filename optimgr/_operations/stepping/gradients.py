@@ -41,22 +41,20 @@ class Found:
         return Found(self.slots[positions], tensors, grads)
 
 
-def candidates(core: Core, only: list[Tensor] | None) -> tuple[Ints, list[Tensor]]:
-    """The slots and tensors among which to look for gradients."""
+def candidates(core: Core, only: list[Tensor] | None) -> Ints:
+    """The slots among which to look for gradients."""
     if only is not None:
         slots = core.registry.slots_of(only)
-        slots = slots[slots != 0]  # A closure may have removed some.
-        return slots, core.registry.tensors_at(slots)
-    if core.tracker is None:
-        return surgery.roster(core)
-    return core.tracker.candidates()
+        return slots[slots.nonzero()]  # A closure may have removed some.
+    return surgery.roster(core)[0] if core.tracker is None else core.tracker.candidates()
 
 
 def find(core: Core, only: list[Tensor] | None) -> Found:
-    return among(core, *candidates(core, only), whole=only is None and core.tracker is None)
+    return among(core, candidates(core, only), whole=only is None and core.tracker is None)
 
 
-def among(core: Core, slots: Ints, tensors: list[Tensor], *, whole: bool) -> Found:
+def among(core: Core, slots: Ints, *, whole: bool) -> Found:
+    tensors = core.registry.tensors_at(slots)
     grads = [tensor.grad for tensor in tensors]
     keep = identities(grads) != id(None)
     for i in (keep & core.registry.columns.frozen[slots]).nonzero()[0].tolist():

@@ -32,4 +32,4 @@ def check(core: Core, slots: Ints, tensors: list[Tensor]) -> Ints:
 def locate(core: Core, slots: Ints, tensors: list[Tensor]) -> Ints:
     """The address of each tensor that is laid out like its slot's parameter, else -1."""
     expected = core.registry.columns.layout[slots]
-    return core.registry.layouts.locate(tensors, expected, core.backends.probe)
+    return core.registry.layouts.locate(tensors, expected, core.store.probe)

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from optimgr._columns import Ints
+from optimgr._kernels.layout import is_one_stretch
 from optimgr._kernels.tables import CLOCK, COUNT, FIELDS, GRAD, PARAM, REPEAT, STATE
 from optimgr._operations.core import Core
 from optimgr._operations.stepping import dense
 from optimgr._regions.geometry import Piece, Region, Window
 from optimgr._state import binding, clocking
+from optimgr._torch_private import increment_each
 
 _SPANS_AT_ONCE = 1 << 17  # Keeps the table at some megabytes, however ragged a region is.
 _SHORT_SPAN = 32  # Elements. Neighbouring cells smaller than this are worth joining.
@@ -38,35 +40,27 @@ def plan(core: Core, slot: int, pieces: list[Piece]) -> Callable[[], None] | Non
 
     def step() -> None:
         live = store.update(slot, change) if change else entry
-        # numba counts in one pass over the table, where torch operations take three.
-        tick = getattr(backend, "tick", None) if stateful else None
-        counts = [_tick(piece.region, ticks) for piece in pieces] if stateful and not tick else []
+        oldest = 0
         for spans in _tables(tensor, planes, ticks, pieces):
-            counts += [tick(spans)] if tick else []
+            if stateful:
+                oldest = max(oldest, backend.tick(spans, ticks))
             backend.step(spans, options, lane, clocked=True)
-        torch.autograd.graph.increment_version(tensor)
+        increment_each([tensor])
         if stateful and not core.schema.counts_steps:
             for piece in pieces:
                 piece.region.write(ticks, 1)
-        elif stateful and max(counts) > int(live["step"]):
-            clocking.show(live, {"step": max(counts)})
+        elif stateful and oldest > int(live["step"]):
+            clocking.show(live, {"step": oldest})
         clocking.close(store, slot, clocks)
 
     return step
 
 
 def _raw(values: Tensor, tensor: Tensor) -> Tensor:
-    """The values in one stretch of memory that holds just what they say."""
-    values = values.to(tensor.device, tensor.dtype).resolve_conj().resolve_neg().contiguous()
-    return values if values.data_ptr() else values.clone()
-
-
-def _tick(region: Region, ticks: Tensor) -> int:
-    """Count one more step for each cell, and return the highest count among them."""
-    counts = region.read(ticks).add_(1)
-    if not isinstance(region, Window):
-        region.write(ticks, counts)
-    return int(counts.max())
+    """The values in one stretch of memory, on the tensor's device and in its dtype."""
+    if is_one_stretch(values) and (values.dtype, values.device) == (tensor.dtype, tensor.device):
+        return values
+    return torch.empty(values.shape, dtype=tensor.dtype, device=tensor.device).copy_(values)
 
 
 def _tables(

@@ -129,11 +129,10 @@ def _step_around(core: Core, closure: Closure, only: Only) -> Any:
 
 
 def _update(core: Core, only: Only) -> Any:
-    slots, tensors = gradients.candidates(core, only)
-    result = None
-    if not express.step(core, slots, tensors):
+    slots, result = gradients.candidates(core, only), None
+    if not express.step(core, slots):
         whole = only is None and core.tracker is None
-        result = _update_each(core, gradients.among(core, slots, tensors, whole=whole))
+        result = _update_each(core, gradients.among(core, slots, whole=whole))
     gradients.end_restrictions(core, only)
     return result
 

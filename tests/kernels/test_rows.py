@@ -1,0 +1,46 @@
+"""The row kernels give the very bits that the torch operations behind them do."""
+
+import numpy as np
+import pytest
+import torch
+
+from optimgr._kernels import rows, tables
+from optimgr._kernels.cpu import backend
+from optimgr._kernels.tables import Lane
+from tests.operations.support import threads
+
+
+@pytest.fixture(params=[torch.float32, torch.float64])
+def dtype(request):
+    backend.prepare(tables.ADAM, Lane(torch.device("cpu"), request.param), clocked=True)
+    return request.param
+
+
+@pytest.mark.parametrize("cell", [(), (1,), (3, 5), (200,)])
+@pytest.mark.parametrize("count", [1, 17, 3000])
+def test_gathering_equals_indexing(dtype, cell, count):
+    generator = torch.Generator().manual_seed(0)
+    table = torch.randn(50, *cell, dtype=dtype, generator=generator)[7:]
+    picked = torch.randint(len(table), (count,), generator=generator)
+    with threads(2):
+        assert torch.equal(rows.gathered(table, picked), table[picked])
+
+
+@pytest.mark.parametrize("limit", [1, 5, 4097, 1 << 40, 1 << 62])
+@pytest.mark.parametrize("count", [1, 2, 40, 5000])
+def test_sums_are_the_same_with_and_without_kernels(dtype, limit, count, monkeypatch):
+    chance = np.random.default_rng(0)
+    picked = torch.from_numpy(chance.choice(chance.integers(limit, size=count), count))
+    values = torch.from_numpy(chance.normal(size=(count, 3))).to(dtype)
+    distinct, sums = rows.summed(picked, values, limit)
+    assert torch.equal(distinct, picked.unique())
+    assert sums.data_ptr() != values.data_ptr()
+    monkeypatch.setattr(rows, "tuned", {})
+    assert all(map(torch.equal, (distinct, sums), rows.summed(picked, values, limit)))
+
+
+def test_views_that_raw_memory_would_misread_go_through_torch(dtype):
+    table, picked = torch.randn(6, 4, dtype=dtype), torch.tensor([3, 0, 3, 1, 2, 2])
+    for view in table.t(), table[:1].expand(6, 4), torch._neg_view(table):
+        assert torch.equal(rows.gathered(view, picked[::2]), view[picked[::2]])
+        assert torch.equal(rows.gathered(view, picked), view[picked])
