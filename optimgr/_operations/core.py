@@ -65,6 +65,7 @@ class Core:
     engine: Engine | None = None
     warned_of_ranks: bool = False
     stepping: bool = False
+    stepped_regions: bool = False  # Last time, so that the express step is not worth trying.
     unwrapped: bool = False
 
     def __getstate__(self) -> dict[str, Any]:

@@ -5,7 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optimgr._kernels.layout import is_one_stretch
+from optimgr._kernels.memory import move_to_huge_pages
 from optimgr._schemas import Schema
+from optimgr._state import entries
 from optimgr._state.cells import Clocks
 from optimgr._state.copies import StateCopy
 from optimgr._state.packing import Entry
@@ -51,6 +54,8 @@ def opened(store: StateStore, slot: int, depth: int) -> tuple[Entry, Clocks]:
     if depth > clocks.ticks.ndim:
         with torch.inference_mode(False):
             clocks.deepen(tensor.shape, depth)
+        for plane in filter(is_one_stretch, entries.tensors_in(entry)):
+            move_to_huge_pages(plane)
     return entry, clocks
 
 

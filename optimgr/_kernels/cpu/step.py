@@ -30,7 +30,7 @@ from optimgr._kernels.tables import CLOCK, COUNT, FRESH, GRAD, GROUP, PARAM, REP
 
 _GRAIN = 16_384  # Numbers per thread, below which waking it costs more than it saves.
 _LINE = 64  # Bytes in a cache line.
-_LOOKAHEAD = 4  # Spans. Small ones lie apart, where the processor's prefetcher cannot follow.
+_LOOKAHEAD = 8  # Spans. Small ones lie apart, where the processor's prefetcher cannot follow.
 _TILE = 512  # Numbers whose factors are spelt out at a time; they stay in the first-level cache.
 _MEMO = 2048  # Step counts whose factors are remembered.
 

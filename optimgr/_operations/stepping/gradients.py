@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optimgr._columns import Ints, Mask, identities
+from optimgr._columns import Ints, Mask
 from optimgr._operations import freezing, surgery, targets
 from optimgr._operations.core import Core
 from optimgr._operations.targets import Target
@@ -56,14 +56,15 @@ def find(core: Core, only: list[Tensor] | None) -> Found:
 def among(core: Core, slots: Ints, *, whole: bool) -> Found:
     tensors = core.registry.tensors_at(slots)
     grads = [tensor.grad for tensor in tensors]
-    keep = identities(grads) != id(None)
-    for i in (keep & core.registry.columns.frozen[slots]).nonzero()[0].tolist():
-        if tensors[i].requires_grad:  # Switched on by hand, which acts as in torch.
+    keep = [grad is not None for grad in grads]
+    for i in core.registry.columns.frozen[slots].nonzero()[0].tolist():
+        if keep[i] and tensors[i].requires_grad:  # Switched on by hand, which acts as in torch.
             freezing.thaw_slots(core, slots[i : i + 1])
-        else:
+        elif keep[i]:
             tensors[i].grad, keep[i] = None, False
-    found = Found(slots, tensors, grads).where(keep)
-    return Found(found.slots, found.tensors, found.grads, whole)
+    if all(keep):
+        return Found(slots, tensors, grads, whole)
+    return attrs.evolve(Found(slots, tensors, grads).where(np.array(keep)), whole=whole)
 
 
 def end_restrictions(core: Core, only: list[Tensor] | None) -> None:

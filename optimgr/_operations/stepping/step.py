@@ -130,7 +130,7 @@ def _step_around(core: Core, closure: Closure, only: Only) -> Any:
 
 def _update(core: Core, only: Only) -> Any:
     slots, result = gradients.candidates(core, only), None
-    if not express.step(core, slots):
+    if core.stepped_regions or not express.step(core, slots):
         whole = only is None and core.tracker is None
         result = _update_each(core, gradients.among(core, slots, whole=whole))
     gradients.end_restrictions(core, only)
@@ -141,7 +141,9 @@ def _update_each(core: Core, found: Found) -> Any:
     """Give each tensor to what can step it."""
     addresses = layouts.check(core, found.slots, found.tensors)
     regional = touching.known_regional(core, found)
-    if 0 < len(found) == np.count_nonzero(regional):
+    count = np.count_nonzero(regional)
+    core.stepped_regions = bool(count)
+    if 0 < len(found) == count:
         for region_step in _plan_regions(core, found):
             region_step()
         return None
