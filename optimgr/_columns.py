@@ -81,8 +81,8 @@ def split_by(keys: Ints) -> Iterator[tuple[int, Ints]]:
     """Each distinct key with the positions that hold it, both in rising order."""
     if not len(keys):
         return
-    if (keys == keys[0]).all():
-        yield int(keys[0]), np.arange(len(keys))
+    if len(keys) == 1 or not np.count_nonzero(keys != keys[0]):
+        yield keys.item(0), np.arange(len(keys))
         return
     order = np.argsort(keys, kind="stable")
     for positions in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):

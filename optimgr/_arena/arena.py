@@ -16,6 +16,7 @@ from optimgr._kernels.tables import Transfer
 # torch's CUDA allocator cuts requests below 10 MiB from segments that other tensors share, and
 # such a segment cannot go back to the driver. Larger chunks also take fewer launches to fill.
 _CUDA_SCALE = 4
+_WORTH_A_LOOK = 16 << 10  # Freed bytes. Looking for holes takes as long as a small removal.
 
 
 def new_chunk(capacity: int, device: torch.device) -> Tensor:
@@ -38,7 +39,7 @@ class Arena:
         self._ledger = Ledger()
         self._memory: dict[int, Tensor] = {}
         self._devices: list[torch.device] = []  # By pool, less one.
-        self._freed = 0  # Since the last `tidy`.
+        self._freed = 0  # Since `tidy` last looked.
 
     @property
     def reserved_bytes(self) -> int:
@@ -53,8 +54,7 @@ class Arena:
         return self._ledger.place(sizes, pool, lambda capacity: self._open(pool, capacity))
 
     def free(self, blocks: Ints) -> None:
-        self._freed += int(self._ledger.blocks.size[blocks].sum())
-        self._ledger.free(blocks)
+        self._freed += self._ledger.free(blocks)
 
     def addresses(self, blocks: Ints) -> Ints:
         """Valid until the next compaction, unless a block is pinned."""
@@ -104,8 +104,8 @@ class Arena:
 
     def tidy(self) -> None:
         """Compact a portion, if holes have piled up and there is memory to do it in."""
-        freed, self._freed = self._freed, 0
-        if freed:
+        if self._freed >= _WORTH_A_LOOK or self._ledger.has_empty_chunks:
+            freed, self._freed = self._freed, 0
             self._release_empty()
             with suppress(torch.OutOfMemoryError, MemoryError):
                 self._evacuate(compaction.overdue(self._ledger, freed), None)
@@ -125,7 +125,8 @@ class Arena:
         chunk, sources = self._open(pool, total), [self._memory[home] for home in homes.tolist()]
         origins, starts = np.arange(len(homes)).repeat(counts), self._ledger.blocks.offset[blocks]
         self._copy(Transfer(self._memory[chunk], offsets, sources, origins, starts, sizes))
-        self._ledger.discount(homes, shares)
+        for home, share in zip(homes.tolist(), shares.tolist(), strict=True):
+            self._ledger.discount(home, share)
         self._ledger.record(blocks, chunk, offsets, sizes)
         return total
 

@@ -42,6 +42,7 @@ class Ledger:
     def __init__(self) -> None:
         self.blocks = Blocks()
         self.chunks = Chunks()
+        self.has_empty_chunks = False  # Perhaps.
         self.scales: dict[int, int] = {}  # For pools whose chunks are a multiple of the usual.
         self._holes: dict[int, tuple[int, list[list[int]]]] = {}  # Pool: chunk, [start, stop]s.
 
@@ -81,15 +82,22 @@ class Ledger:
             self.chunks.used[chunk] += sizes.sum()
             self.chunks.top[chunk] = max(self.chunks.top[chunk], offsets[-1] + sizes[-1])
 
-    def discount(self, chunks: Ints, sizes: Ints) -> None:
-        """Count so many bytes of each of some distinct chunks as free."""
-        self.chunks.used[chunks] -= sizes
-        self.chunks.freed[chunks] += sizes
+    def discount(self, chunk: int, size: int) -> None:
+        """Count so many bytes of a chunk as free."""
+        self.chunks.used[chunk] = used = self.chunks.used.item(chunk) - size
+        self.chunks.freed[chunk] = self.chunks.freed.item(chunk) + size
+        self.has_empty_chunks |= not used
 
-    def free(self, ids: Ints) -> None:
-        freed = np.bincount(self.blocks.chunk[ids], self.blocks.size[ids]).astype(np.int64)
-        self.discount(np.arange(len(freed)), freed)
+    def free(self, ids: Ints) -> int:
+        """Returns how many bytes the blocks took."""
+        freed: dict[int, int] = {}
+        sizes = self.blocks.size[ids].tolist()
+        for i, chunk in enumerate(self.blocks.chunk[ids].tolist()):
+            freed[chunk] = freed.get(chunk, 0) + sizes[i]
+        for chunk, size in freed.items():
+            self.discount(chunk, size)
         self.blocks.give_back(ids)
+        return sum(sizes)
 
     def enrol(self, pool: int, base: int, capacity: int) -> int:
         """A new empty chunk."""
@@ -100,6 +108,7 @@ class Ledger:
 
     def retire_empty(self) -> list[int]:
         """Forget the chunks that hold no block, and return them."""
+        self.has_empty_chunks = False
         empty = np.flatnonzero((self.chunks.capacity > 0) & (self.chunks.used == 0))
         if not len(empty):
             return []

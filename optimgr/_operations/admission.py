@@ -55,17 +55,16 @@ def welcome(core: Core, slots: Ints) -> None:
 
 def let_go(core: Core, slots: Ints) -> None:
     """For slots that are about to lose their tensor. State is the caller's to keep or drop."""
-    tensors = core.registry.tensors_at(slots)
     if core.tracker is not None:
-        core.tracker.unwatch(tensors)
+        core.tracker.unwatch(core.registry.tensors_at(slots))
     if core.holds:
-        core.holds.release_owners(set(map(id, tensors)))
+        core.holds.release_owners(set(map(id, core.registry.tensors_at(slots))))
     forget_regions(core, slots)
 
 
 def forget_regions(core: Core, slots: Ints) -> None:
-    for slot in slots[core.registry.columns.regional[slots]].tolist():
+    for slot in slots[core.registry.columns.regional[slots].nonzero()].tolist():
         core.frozen_cells.pop(slot, None)
         core.restrictions.pop(slot, None)
         coverage.forget(core.registry.tensors[slot])
-    core.registry.columns.regional[slots] = False
+        core.registry.columns.regional[slot] = False

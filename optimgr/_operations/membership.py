@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import compress
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.optim.optimizer import required
 
@@ -26,10 +27,12 @@ def add(
     tensors = selection.tensors
     slots = targets.slots_of(core, tensors)
     record = placement.for_new(group, given)
-    for _, picked in split_by(registry.columns.group[slots]):
-        if slot := int(slots[picked[0]]):
-            _check_stays(core, slot, record if group is not None else None, given)
-    new = list(compress(tensors, (slots == 0).tolist()))
+    new = tensors
+    if np.count_nonzero(slots):
+        for key, picked in split_by(registry.columns.group[slots]):
+            if key:
+                _check_stays(core, int(slots[picked[0]]), None if group is None else record, given)
+        new = list(compress(tensors, (slots == 0).tolist()))
     if not new:
         return registry.record_of(int(slots[0])).handle if tensors else None
     core.refuse_if_coupled("take more")

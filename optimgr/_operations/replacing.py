@@ -69,7 +69,7 @@ def replace(
         core.holds.release(layer)
     for slot, successor in heirs.items():
         holder = registry.record_of(slot)
-        (index,) = holder.indices([int(registry.columns.place[slot])])
+        index = holder.index(int(registry.columns.place[slot]))
         holder.params[index] = successor.tensor
     succeed(core, heirs, coming.given)
     if arrivals:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import attrs
-import numpy as np
 from torch import Tensor, nn
 
 from optimgr._columns import Ints
@@ -52,7 +51,7 @@ def select(core: Core, target: "Target | None", *, naming: bool = False) -> Sele
 def slots_of(core: Core, tensors: list[Tensor]) -> Ints:
     """Each tensor's slot or 0, after making sure that the groups' lists agree about them."""
     slots = core.registry.slots_of(tensors)
-    if core.registry.are_in_place(slots[slots != 0]):
+    if core.registry.are_in_place(slots):
         return slots
     surgery.follow_groups(core)
     return core.registry.slots_of(tensors)
@@ -62,14 +61,15 @@ def managed(core: Core, selection: Selection) -> Ints:
     """The slots of the managed tensors among those selected. Refuses if all are others."""
     tensors = selection.tensors
     slots = slots_of(core, tensors)
-    if tensors and not slots.any():
+    slots = slots[slots.nonzero()]
+    if tensors and not len(slots):
         what = core.registry.describe(tensors[0])
         what += f" and the {len(tensors) - 1} others named are" if len(tensors) > 1 else " is"
         raise InvalidValueError(
             f"{what[0].upper()}{what[1:]} not managed. Call add() first, or sync() if the model "
             "or param_groups were edited by hand. A string names what is in the model now."
         )
-    return slots[np.flatnonzero(slots)]
+    return slots
 
 
 def is_managed(core: Core, target: object) -> bool:

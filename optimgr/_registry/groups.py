@@ -44,8 +44,8 @@ class GroupRecord:
         name = self.options.get("name")
         return self.label if name is None else str(name)
 
-    def indices(self, places: list[int]) -> list[int]:
-        return [place - bisect_left(self.gaps, place) for place in places] if self.gaps else places
+    def index(self, place: int) -> int:
+        return place - bisect_left(self.gaps, place)
 
     def append(self, tensors: list[Tensor], names: list[str] | None) -> int:
         """Returns the place of the first."""
@@ -57,7 +57,7 @@ class GroupRecord:
         return place
 
     def withdraw(self, places: list[int]) -> None:
-        indices = sorted(self.indices(places), reverse=True)
+        indices = sorted(map(self.index, places), reverse=True)
         for members in filter(None, map(self.options.get, MEMBER_KEYS)):
             if len(indices) <= _MOST_DELETIONS:
                 for index in indices:
@@ -137,12 +137,15 @@ class Groups:
 
     def mirrors(self, param_groups: list[dict[str, Any]]) -> bool:
         """Whether dicts, lists and their lengths are as recorded. It looks at no member."""
-        return len(param_groups) == len(self.records) and all(
-            group is record.options
-            and group["params"] is record.params
-            and len(record.params) == record.size
-            for group, record in zip(param_groups, self.records, strict=True)
-        )
+        if len(param_groups) != len(self.records):
+            return False
+        for position, record in enumerate(self.records):
+            group, params = param_groups[position], record.params
+            if group is not record.options or group["params"] is not params:
+                return False
+            if len(params) != record.size:
+                return False
+        return True
 
     def enrol(self, record: GroupRecord) -> None:
         # Keys stay small, because they index the table of options that a kernel reads.

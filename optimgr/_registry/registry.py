@@ -100,12 +100,12 @@ class Registry:
         return self._roster if np.array_equal(listed, identities(tensors)) else None
 
     def are_in_place(self, slots: Ints) -> bool:
-        """Whether the groups' lists hold these slots' tensors where they were put."""
-        for key, picked in split_by(self.columns.group[slots]):
-            record = self.groups.by_key[key]
-            indices = record.indices(self.columns.place[slots[picked]].tolist())
-            listed = list(map(record.params.__getitem__, indices))
-            if not np.array_equal(identities(listed), identities(self.tensors_at(slots[picked]))):
+        """Whether the groups' lists hold these slots' tensors where they were put. 0 passes."""
+        records, tensors, columns = self.groups.by_key, self.tensors, self.columns
+        keys, places = columns.group[slots].tolist(), columns.place[slots].tolist()
+        for i, slot in enumerate(slots.tolist()):
+            record = records.get(keys[i])
+            if record and record.params[record.index(places[i])] is not tensors[slot]:
                 return False
         return True
 
@@ -158,8 +158,8 @@ class Registry:
             self.tensors[slot] = tensor
         self._slots.update(new)
         self.columns.layout[slots] = layouts
-        self.columns.serial[slots] = self.serials_issued + np.arange(len(slots))
-        self.serials_issued += len(slots)
+        first, self.serials_issued = self.serials_issued, self.serials_issued + len(slots)
+        self.columns.serial[slots] = np.arange(first, self.serials_issued)
         for key, name in given.items():
             if slot := new.get(key, 0):
                 self.names.give(slot, name, int(self.columns.serial[slot]))
@@ -175,7 +175,7 @@ class Registry:
         self.names.give(slot, name, int(self.columns.serial[slot]))
         if self.groups.named:
             record = self.record_of(slot)
-            (index,) = record.indices([int(self.columns.place[slot])])
+            index = record.index(int(self.columns.place[slot]))
             record.options["param_names"][index] = self.names.given[slot]
 
     def renumber(self, slots: Ints, record: GroupRecord) -> None:
@@ -187,8 +187,8 @@ class Registry:
         """Take slots out of their groups' lists."""
         for key, picked in split_by(self.columns.group[slots]):
             record = self.groups.by_key[key]
-            record.withdraw(self.columns.place[slots[picked]].tolist())
-            self.columns.group[slots[picked]] = 0
+            record.withdraw(self.columns.place[leaving := slots[picked]].tolist())
+            self.columns.group[leaving] = 0
             if len(record.gaps) > 1024 + len(self) // 64:
                 members = np.flatnonzero(self.columns.group == key)
                 places = self.columns.place[members]
@@ -199,9 +199,10 @@ class Registry:
     def evict(self, slots: Ints) -> None:
         """Vacate slots that no list holds any more."""
         vacated, tensors = slots.tolist(), self.tensors_at(slots)
-        founding = (self.columns.serial[slots] < self.founders).tolist()
-        notable = (was or not t.requires_grad for was, t in zip(founding, tensors, strict=True))
-        self.names.note_departure(list(compress(vacated, notable)))
+        if self.names.given or self.names.last_seen:
+            founding = (self.columns.serial[slots] < self.founders).tolist()
+            notable = (was or not t.requires_grad for was, t in zip(founding, tensors, strict=True))
+            self.names.note_departure(list(compress(vacated, notable)))
         self.names.forget(vacated, tensors)
         for slot, tensor in zip(vacated, tensors, strict=True):
             del self._slots[id(tensor)]

@@ -89,12 +89,15 @@ class Packer:
 
     def release(self, slots: Ints) -> None:
         """Give up the slots' blocks. One that is on loan is freed when its views are gone."""
-        slots = slots[self._columns.block[slots] != 0]
+        slots = slots[self._columns.block[slots].nonzero()]
         if not len(slots):
             return
-        lent = self._columns.planes[slots] == 0
-        self._strays += map(self.loans.pop, slots[lent].tolist())
-        self.arena.free(self._columns.block[slots[~lent]])
+        packed = slots
+        if self.loans:
+            lent = self._columns.planes[slots] == 0
+            self._strays += map(self.loans.pop, slots[lent].tolist())
+            packed = slots[~lent]
+        self.arena.free(self._columns.block[packed])
         self._columns.block[slots] = self._columns.planes[slots] = 0
 
     def collect_strays(self) -> None:

@@ -35,17 +35,20 @@ def reserved_bytes(store: StateStore) -> int:
 def tidy(store: StateStore) -> None:
     """A portion of compaction, in proportion to what was freed since the last one."""
     loans = store.packer.loans
-    oldest = list(islice(loans, _RECALLS_PER_CALL + _RECALLS_PER_DROP * store.dropped))
+    if loans:
+        oldest = list(islice(loans, _RECALLS_PER_CALL + _RECALLS_PER_DROP * store.dropped))
+        for slot in oldest:  # To the back of the queue, in case it is still held.
+            loans[slot] = loans.pop(slot)
+        _recall(store, oldest)
     store.dropped = 0
-    for slot in oldest:  # To the back of the queue, in case it is still held.
-        loans[slot] = loans.pop(slot)
-    _recall(store, oldest)
+    store.packer.collect_strays()
     store.packer.arena.tidy()
 
 
 def compact(store: StateStore, max_bytes: int | None) -> int:
     """Returns the bytes moved."""
     _recall(store, list(store.packer.loans))
+    store.packer.collect_strays()
     moved = store.packer.arena.compact(max_bytes)
     if store.schema.declared and not store.backends.captured:
         budget = None if max_bytes is None else max_bytes - moved
@@ -68,11 +71,9 @@ def hand_back(store: StateStore) -> None:
 def _recall(store: StateStore, slots: list[int]) -> None:
     """End the loans that nobody is using."""
     packer = store.packer
-    if slots:
-        store.pack(np.array(slots))
-        over = [slot for slot in slots if slot in packer.loans and packer.loans[slot].is_over]
-        packer.release(np.array(over, np.int64))
-    packer.collect_strays()
+    store.pack(np.array(slots, np.int64))
+    over = [slot for slot in slots if slot in packer.loans and packer.loans[slot].is_over]
+    packer.release(np.array(over, np.int64))
 
 
 def _entries_to_gather(store: StateStore) -> Iterator[Entry]:
