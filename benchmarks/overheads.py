@@ -2,6 +2,7 @@
 
 import compileall
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -44,10 +45,14 @@ def with_gradients(count: int) -> list[nn.Parameter]:
 
 
 def medians(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Seconds for each call, taken in turns, after three rounds of warm-up."""
+    """Seconds for each call, taken in turns, after three rounds of warm-up.
+
+    The order is new in each round, so that no call always inherits the same neighbour's caches.
+    """
+    shuffler = random.Random(0)
     seconds: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(3 + rounds):
-        for name, call in calls.items():
+        for name, call in shuffler.sample(list(calls.items()), len(calls)):
             start = perf_counter()
             call()
             seconds[name].append(perf_counter() - start)
@@ -99,6 +104,7 @@ def single_calls() -> Iterator[str]:
     manager, stock = OptimizerManager(optim.AdamW(params)), optim.AdamW(parameters(100_000))
     manager.step()
     old, new = params[1000::900], parameters(120)
+    manager.freeze(frozen := params[1003::900])
 
     def on_next(verb: Callable[[nn.Parameter], object], targets: Iterator[nn.Parameter]) -> None:
         verb(next(targets))
@@ -109,7 +115,7 @@ def single_calls() -> Iterator[str]:
             "add": new,
             "remove": old,
             "freeze": params[1001::900],
-            "thaw": params[1001::900],
+            "thaw": frozen,
             "reset_state": params[1002::900],
         }.items()
     }

@@ -15,7 +15,7 @@ LAYERS = [
     ("_schemas",),
     ("_arena",),
     ("_kernels",),
-    ("_columns", "_torch_private", "_errors"),
+    ("_columns", "_collector", "_torch_private", "_errors"),
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from optimgr import _collector
 from optimgr._errors import ConflictError, InvalidValueError, suggest, warn
 from optimgr._kernels import reference
 from optimgr._kernels.tables import Backend, Lane, Transfer
@@ -88,6 +89,7 @@ class Backends:
                 return backend.copy(transfer)
         return reference.copy(transfer)
 
+    @_collector.paused()
     def _prepare(self, lane: Lane, clocked: bool) -> Backend | None:
         name, _ = self.route(lane)
         if name is None or self.rule is None:

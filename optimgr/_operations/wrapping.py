@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from optimgr import _collector
 from optimgr._errors import ConflictError, InvalidTypeError
 from optimgr._kernels.backends import Backends
 from optimgr._operations import admission, membership, surgery
@@ -46,6 +47,7 @@ class _Wiring:
         surgery.catch_up(self._core)
 
 
+@_collector.paused()
 def wrap(
     optimizer: Optimizer,
     model: nn.Module | None,

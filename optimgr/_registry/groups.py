@@ -56,11 +56,13 @@ class GroupRecord:
             self.options.setdefault("param_names", []).extend(names)
         return place
 
-    def withdraw(self, places: list[int]) -> None:
-        indices = sorted(map(self.index, places), reverse=True)
+    def withdraw(self, places: list[int], probe: Any | None) -> None:
+        indices = sorted(map(self.index, places))
         for members in filter(None, map(self.options.get, MEMBER_KEYS)):
-            if len(indices) <= _MOST_DELETIONS:
-                for index in indices:
+            if probe and len(indices) > 1 and type(members) is list and len(members) == self.size:
+                probe.delete(members, indices)
+            elif len(indices) <= _MOST_DELETIONS:
+                for index in reversed(indices):
                     del members[index]
             else:
                 kept = np.ones(len(members), np.bool_)

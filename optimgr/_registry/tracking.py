@@ -1,7 +1,7 @@
 """Autograd hooks that report which tensors got a gradient."""
 
+from array import array
 from collections.abc import Iterable
-from itertools import islice
 from types import MethodType
 from typing import Any
 
@@ -13,16 +13,44 @@ from optimgr._registry.registry import Registry
 from optimgr._torch_private import add_gradient_hook, body_of, gradient_hooks
 
 
-class Tracker:
-    """`pending` has the slot of every watched tensor that has a gradient, and of some that had one.
+class _Pending:
+    """A set of slots that reads as an array, without a visit to an int object for each."""
 
-    Hooks reach nothing but that set: the collector cannot break a cycle that runs through one.
+    def __init__(self) -> None:
+        self.flags = bytearray()  # By slot.
+        self._log = array("q")
+        self._is_exact = True  # Whether the log lists nothing that was discarded.
+
+    def add(self, slot: int, _: object = None) -> None:
+        if not self.flags[slot]:
+            self.flags[slot] = True
+            self._log.append(slot)
+
+    def discard(self, slot: int) -> None:
+        if slot < len(self.flags) and self.flags[slot]:
+            self.flags[slot] = self._is_exact = False
+
+    def clear(self) -> None:
+        np.frombuffer(self.flags, np.bool_)[self.slots()] = False
+        del self._log[:]
+
+    def slots(self) -> Ints:
+        if not self._is_exact:
+            self._log = array("q", filter(self.flags.__getitem__, dict.fromkeys(self._log)))
+            self._is_exact = True
+        return np.frombuffer(self._log[:], np.int64)
+
+
+class Tracker:
+    """Knows the slot of every watched tensor that has a gradient, and of some that had one.
+
+    Hooks reach nothing but those slots: the collector cannot break a cycle that runs through one.
     """
 
     def __init__(self, registry: Registry) -> None:
-        self.pending = pending = set[int]()
         self._registry = registry
-        self._report = lambda slot, _: pending.add(slot)
+        self._pending = _Pending()
+        self._report = self._pending.add
         self._key = object()
         self._may_be_stale = False
         self._canary = 0, 0  # A slot and its tensor's body, which show a swap of the whole model.
@@ -31,20 +59,22 @@ class Tracker:
         return Tracker, (self._registry,)  # Copies of tensors come without hooks.
 
     def watch(self, tensors: Iterable[Tensor]) -> None:
+        flags = self._pending.flags
+        flags += bytes(len(self._registry.tensors) - len(flags))
         for tensor in tensors:
             slot = self._registry.slot_of(tensor)
             if tensor.is_leaf:
                 # A method is the smallest callable that binds an argument.
                 add_gradient_hook(tensor, self._key, MethodType(self._report, slot))
             if tensor.grad is not None:
-                self.pending.add(slot)
+                self._pending.add(slot)
             if not self._canary[0]:
                 self._canary = slot, body_of(tensor)
 
     def unwatch(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             gradient_hooks(tensor).pop(self._key, None)
-            self.pending.discard(slot := self._registry.slot_of(tensor))
+            self._pending.discard(slot := self._registry.slot_of(tensor))
             if slot == self._canary[0]:
                 self._canary = 0, 0
 
@@ -54,15 +84,17 @@ class Tracker:
             self._canary = 0, 0
             self.watch(self._registry.tensors_at(self._registry.everything()))
         elif not canary:
-            self.watch([tensors[slot] for slot in islice(self.pending, 1)])
+            self.watch(self._registry.tensors_at(self._pending.slots()[:1]))
         if self._may_be_stale:  # Gradients are being cleared by other means, or not at all.
-            self.pending -= {slot for slot in self.pending if tensors[slot].grad is None}
+            for slot in self._pending.slots().tolist():
+                if tensors[slot].grad is None:
+                    self._pending.discard(slot)
         self._may_be_stale = True
-        return np.fromiter(self.pending, np.int64, len(self.pending))
+        return self._pending.slots()
 
-    def tensors(self, *, clear: bool) -> list[Tensor]:
-        tensors = list(map(self._registry.tensors.__getitem__, self.pending))
+    def reported(self, *, clear: bool) -> Ints:
+        slots = self._pending.slots()
         if clear:
-            self.pending.clear()
+            self._pending.clear()
             self._may_be_stale = False
-        return tensors
+        return slots

@@ -4,12 +4,14 @@ import functools
 import importlib
 from typing import Any
 
+from optimgr import _collector
 from optimgr._arena.ledger import Blocks, Chunks
 from optimgr._registry.layouts import Layouts
 from optimgr._registry.registry import Slots
 
 
 @functools.cache
+@_collector.paused()
 def load() -> Any | None:
     """None if it cannot run here. Python makes the same checks, so there is nothing to warn of."""
     try:

@@ -61,9 +61,11 @@ def cast(_: Any, value: Any, like: Any) -> Any:
 
 @intrinsic
 def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """The two may overlap."""
+
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         written, read = (builder.inttoptr(address, BYTES) for address in args[:2])
-        cgutils.raw_memcpy(builder, written, read, args[2], 1)
+        cgutils.raw_memmove(builder, written, read, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
 

@@ -24,6 +24,8 @@ def prepare(slots: Rows, layouts: Rows, blocks: Rows, chunks: Rows) -> None:
     locate([], np.zeros(0, np.int32), layouts)
     spell_out([], [])
     increment_versions([])
+    clear([], none)
+    delete([], [])
     survey([], none, none, slots, layouts, blocks, chunks)
 
 
@@ -35,6 +37,19 @@ def increment_versions(tensors: list[Tensor]) -> None:
     """As torch's, which on a long list waits for three cache misses per tensor, one by one."""
     if not probe.call_on_slices(id(increment_each), id(tensors), _CONSTANTS):
         increment_each(tensors)  # To raise what went wrong.
+
+
+def clear(tensors: list[Tensor], slots: Ints) -> bool:
+    """Set the gradients at `slots` to None. If it says False, Python must, to raise the error."""
+    return bool(probe.clear(id(tensors), slots, _CONSTANTS))
+
+
+def delete(items: list[Any], indices: list[int]) -> None:
+    """Delete at distinct, rising indices. `del` would shift the list once for each."""
+    assert type(items) is list
+    assert not indices or 0 <= indices[0] <= indices[-1] < len(items)
+    probe.move_to_end(id(items), np.array(indices, np.int64))
+    del items[len(items) - len(indices) :]
 
 
 def locate(tensors: list[Tensor], kinds: Ints, layouts: Rows) -> Ints:

@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from optimgr._kernels.cpu.compiler import call_c, inlined, kernel, pointer, prefetch, scratch
+from optimgr._kernels.cpu.compiler import (
+    call_c,
+    called,
+    copy_bytes,
+    inlined,
+    kernel,
+    pointer,
+    prefetch,
+    scratch,
+)
 from optimgr._kernels.cpu.sorting import order_of
 from optimgr._kernels.signatures import DEVICE, KIND, SHAPE, STRIDES
 from optimgr._kernels.tables import COUNT, FIELDS, GRAD, GROUP, PARAM, STATE, STEP
@@ -17,6 +26,7 @@ from optimgr._kernels.tables import COUNT, FIELDS, GRAD, GROUP, PARAM, STATE, ST
 _word = types.int64
 _clear_error = types.ExternalFunction("PyErr_Clear", types.void())
 _get_attribute = types.ExternalFunction("PyObject_GetAttr", _word(_word, _word))
+_set_attribute = types.ExternalFunction("PyObject_SetAttr", types.int32(_word, _word, _word))
 _append = types.ExternalFunction("PyList_Append", types.int32(_word, _word))
 _get_slice = types.ExternalFunction("PyList_GetSlice", _word(_word, _word, _word))
 _call = types.ExternalFunction("PyObject_CallOneArg", _word(_word, _word))
@@ -80,7 +90,7 @@ def _body(tensor: Any, python: Any) -> Any:
     return _follow(tensor if _is_plain(tensor, python) else 0, python.to_body, 4)
 
 
-@inlined
+@called
 def _fetch(tensors: Any, slots: Any, start: Any, stop: Any, python: Any, links: Any) -> None:
     """Load the five links from list items to their gradients' storages, one link at a time.
 
@@ -135,6 +145,32 @@ def call_on_slices(function: Any, tensors: Any, constants: Any) -> Any:
             _clear_error()
             return False
     return True
+
+
+@kernel
+def clear(tensors: Any, slots: Any, constants: Any) -> Any:
+    """Set the gradient of each tensor in a list by slot to None. False on an error."""
+    python, links = constants[0], pointer(scratch(_BATCH), 0)
+    for i in range(len(slots)):
+        if i % _BATCH == 0:
+            _fetch(tensors, slots, i, min(i + _BATCH, len(slots)), python, links)
+        if _set_attribute(_items(tensors)[slots[i]], python.grad, python.none) != 0:
+            _clear_error()
+            return False
+    return True
+
+
+@kernel
+def move_to_end(items: Any, indices: Any) -> None:
+    """Reorder a list so that the items at some rising indices come last, in one pass."""
+    held, moved = _items(items), np.empty(len(indices), np.int64)
+    for rank in range(len(indices)):
+        moved[rank], start = held[indices[rank]], indices[rank] + 1
+        stop = indices[rank + 1] if rank + 1 < len(indices) else _size(items)
+        first = pointer(items, 0)[_HEADER + 1] + 8 * start
+        copy_bytes(first - 8 * (rank + 1), first, 8 * (stop - start))
+    for rank in range(len(indices)):
+        held[_size(items) - len(indices) + rank] = moved[rank]
 
 
 @kernel

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+import numba
 import torch
 from llvmlite import ir
 from numba import types
@@ -18,7 +19,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from optimgr._kernels.backends import IMPORTED_IN
-from optimgr._kernels.cpu.compiler import BYTES, called, inlined
+from optimgr._kernels.cpu.compiler import BYTES, called
 from optimgr._torch_private import openmp_fork
 
 _SHARES_PER_THREAD = 4  # So that a thread that starts late or runs slowly holds nobody up.
@@ -61,7 +62,8 @@ def shared(body: Callable[..., None]) -> Any:
         if not run(fork, threads, total, total // shares + 1, args):
             raise RuntimeError("A kernel failed.")
 
-    return inlined(share_out)
+    # Inlined by numba, since LLVM would optimise all of `body` once more for a function of its own.
+    return numba.njit(inline="always")(share_out)
 
 
 def _outlined(body: Any) -> Any:

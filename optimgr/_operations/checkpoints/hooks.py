@@ -5,7 +5,6 @@ from typing import Any
 from torch.optim import Optimizer
 
 from optimgr._errors import warn
-from optimgr._operations.checkpoints.metadata import Metadata
 from optimgr._registry.groups import METADATA_KEY
 from optimgr._torch_private import registered_hooks
 
@@ -36,6 +35,8 @@ def pass_through(owners: list[Optimizer], kind: str, saved: dict[str, Any]) -> d
 
 def before_own_load(_: Optimizer, saved: dict[str, Any]) -> None:
     """The wrapped optimizer's own `load_state_dict` stays torch's. This says what that costs."""
+    from optimgr._operations.checkpoints.metadata import Metadata  # Keeps `import optimgr` light.
+
     if METADATA_KEY in saved and Metadata.decode(saved[METADATA_KEY]).clocks:
         warn(
             "This checkpoint has step counts by row or element, which the wrapped optimizer's "

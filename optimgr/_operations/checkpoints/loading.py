@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optimgr import _collector
 from optimgr._errors import InvalidTypeError, InvalidValueError
 from optimgr._operations import admission, surgery
 from optimgr._operations.checkpoints import (
@@ -26,6 +27,7 @@ from optimgr._operations.stepping import layouts
 from optimgr._registry import model as tree
 
 
+@_collector.paused()
 def load(
     core: Core, manager: Optimizer, saved: object, *, strict: bool, by_position: bool
 ) -> LoadResult:

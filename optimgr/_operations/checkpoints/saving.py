@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optimgr import _collector
 from optimgr._columns import Ints
 from optimgr._operations import surgery
 from optimgr._operations.checkpoints import hooks, layers
@@ -28,6 +29,7 @@ from optimgr._state import bulk
 from optimgr._state.entries import cloned, tensors_in
 
 
+@_collector.paused()
 def save(core: Core, manager: Optimizer) -> dict[str, Any]:
     owners = hooks.outside_in(manager, core.optimizer, "state_dict")
     hooks.notify(owners, "state_dict_pre")

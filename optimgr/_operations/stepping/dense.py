@@ -65,7 +65,7 @@ def plan(core: Core, found: Found, addresses: Ints, wanted: Mask) -> tuple[list[
     lanes = table.lane[kinds] * (wanted & (needed >= 0) & (addresses > 0))
     for index, picked in split_by(lanes):
         lane = table.lanes[index]
-        if lane is None or (backend := core.backends.get(lane)) is None:
+        if lane is None or core.backends.route(lane)[0] is None:
             continue
         part = found if len(picked) == len(found) else found.at(picked)
         spans = np.zeros((FIELDS, len(picked)), np.int64)
@@ -75,7 +75,7 @@ def plan(core: Core, found: Found, addresses: Ints, wanted: Mask) -> tuple[list[
         fit = (spans[GRAD] > 0) & ~_overlapping(spans, lane)
         if not fit.all():
             part, picked, spans = part.where(fit), picked[fit], np.ascontiguousarray(spans[:, fit])
-        if len(picked):
+        if len(picked) and (backend := core.backends.get(lane)):
             launches.append(Launch(backend, lane, part, spans, options, needed[picked]))
             taken[picked] = True
     return launches, taken

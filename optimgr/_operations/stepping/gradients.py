@@ -85,18 +85,18 @@ def listed(core: Core, only: "Target | None") -> list[Tensor] | None:
 def clear(core: Core, set_to_none: bool, only: list[Tensor] | None) -> None:
     end_restrictions(core, only)
     if only is not None:
-        tensors = only
+        slots = core.registry.slots_of(only)
     elif core.tracker is not None:
-        tensors = core.tracker.tensors(clear=set_to_none)
+        slots = core.tracker.reported(clear=set_to_none)
     elif set_to_none and type(core.optimizer).zero_grad is Optimizer.zero_grad:
-        records = core.registry.groups.records
-        tensors = [p for record in records for p in record.params if p.grad is not None]
+        slots, _ = surgery.roster(core)
     else:
         return core.optimizer.zero_grad() if set_to_none else core.optimizer.zero_grad(False)
-    if set_to_none:
-        for tensor in tensors:
+    if set_to_none and (probe := core.store.probe) and probe.clear(core.registry.tensors, slots):
+        return None
+    for tensor in core.registry.tensors_at(slots):
+        if (grad := tensor.grad) is not None and set_to_none:
             tensor.grad = None
-    else:
-        for grad in (tensor.grad for tensor in tensors if tensor.grad is not None):
+        elif grad is not None:
             (grad.requires_grad_(False) if grad.grad_fn is None else grad.detach_()).zero_()
     return None
