@@ -92,6 +92,13 @@ class Core:
                 f"cannot {action}. Build a new optimizer on the parameters that should train."
             )
 
+    def set_frozen_cells(self, slot: int, grid: Tensor | None) -> None:
+        if grid is None:
+            self.frozen_cells.pop(slot, None)
+        else:
+            self.frozen_cells[slot] = grid
+            self.registry.columns.regional[slot] = True
+
     def run_on(self, engine: Engine | None) -> None:
         self.engine = engine
         if engine is not None:

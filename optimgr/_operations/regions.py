@@ -132,10 +132,7 @@ def _marked(grid: Tensor | None, tensor: Tensor, region: Region, value: bool) ->
 def _set_frozen(core: Core, grids: Mapping[int, Tensor]) -> None:
     for slot, grid in grids.items():
         core.registry.columns.regional[slot] = True
-        if grid.any():
-            core.frozen_cells[slot] = grid
-        else:
-            core.frozen_cells.pop(slot, None)
+        core.set_frozen_cells(slot, grid if grid.any() else None)
 
 
 @torch.no_grad()

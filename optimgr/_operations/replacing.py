@@ -128,8 +128,7 @@ def succeed(core: Core, heirs: Mapping[int, Heir], names: Mapping[int, str]) -> 
         if successor.state is not None:
             core.store.install(slot, successor.state)
         if successor.frozen_cells is not None:
-            core.frozen_cells[slot] = successor.frozen_cells.to(successor.tensor.device)
-            registry.columns.regional[slot] = True
+            core.set_frozen_cells(slot, successor.frozen_cells.to(successor.tensor.device))
     registry.columns.frozen[slots] = False
     freezing.freeze_slots(core, frozen)
     admission.welcome(core, slots)

@@ -115,6 +115,11 @@ class Piece(NamedTuple):
     region: Region
     values: Tensor
 
+    @classmethod
+    def blank(cls, region: Region, device: torch.device) -> "Piece":
+        """With values that take no memory, for doing to a region what is done to pieces."""
+        return cls(region, torch.zeros((), dtype=torch.bool, device=device).expand(region.extent))
+
     def as_cells(self, depth: int) -> tuple[Cells, Tensor]:
         cells = self.region.cells(depth, self.values.device)
         return cells, self.values.reshape(cells.extent)

@@ -40,8 +40,7 @@ def summed(cells: Cells, values: Tensor) -> Piece:
 
 def union(regions: Sequence[Region], device: torch.device) -> list[Region]:
     """The same elements, each in at most one region."""
-    nothing = torch.zeros((), dtype=torch.bool, device=device)
-    return [piece.region for piece in merged([Piece(r, nothing.expand(r.extent)) for r in regions])]
+    return [piece.region for piece in merged([Piece.blank(region, device) for region in regions])]
 
 
 def within(pieces: Sequence[Piece], regions: Sequence[Region]) -> list[Piece]:

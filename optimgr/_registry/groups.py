@@ -59,18 +59,23 @@ class GroupRecord:
     def withdraw(self, places: list[int], probe: Any | None) -> None:
         indices = sorted(map(self.index, places))
         for members in filter(None, map(self.options.get, MEMBER_KEYS)):
-            if probe and len(indices) > 1 and type(members) is list and len(members) == self.size:
-                probe.delete(members, indices)
-            elif len(indices) <= _MOST_DELETIONS:
-                for index in reversed(indices):
-                    del members[index]
-            else:
-                kept = np.ones(len(members), np.bool_)
-                kept[indices] = False
-                members[:] = compress(members, kept.tolist())
+            _delete(members, indices, probe if len(members) == self.size else None)
         self.size -= len(places)
         self.gaps += places
         self.gaps.sort()
+
+
+def _delete(members: list[Any], indices: list[int], probe: Any | None) -> None:
+    """Delete at rising indices, in the quickest way there is."""
+    if probe and len(indices) > 1 and type(members) is list:
+        probe.delete(members, indices)
+    elif len(indices) <= _MOST_DELETIONS:
+        for index in reversed(indices):
+            del members[index]
+    else:
+        kept = np.ones(len(members), np.bool_)
+        kept[indices] = False
+        members[:] = compress(members, kept.tolist())
 
 
 class Group:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from optimgr._kernels import rows, tables
+from optimgr._kernels import reference, rows, tables
 from optimgr._kernels.cpu import backend
 from optimgr._kernels.tables import Lane
 from tests.operations.support import threads
@@ -44,3 +44,13 @@ def test_views_that_raw_memory_would_misread_go_through_torch(dtype):
     for view in table.t(), table[:1].expand(6, 4), torch._neg_view(table):
         assert torch.equal(rows.gathered(view, picked[::2]), view[picked[::2]])
         assert torch.equal(rows.gathered(view, picked), view[picked])
+
+
+@pytest.mark.parametrize("tick", [backend.tick, reference.tick])
+def test_a_tick_ages_exactly_the_cells_of_its_spans(tick):
+    clocks = torch.tensor([[4, 90, 0], [1, 7, 2]], dtype=torch.int32)
+    spans = np.zeros((tables.FIELDS, 2), np.int64)
+    spans[tables.CLOCK] = clocks[0, 2:].data_ptr(), clocks.data_ptr()
+    spans[tables.COUNT], spans[tables.REPEAT] = (15, 5), 5
+    assert tick(spans, clocks) == 8
+    assert clocks.tolist() == [[5, 90, 1], [2, 8, 2]]

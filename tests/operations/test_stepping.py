@@ -370,3 +370,20 @@ def test_tracking_goes_on_after_a_swap_of_all_tensors():
         for param in params:
             torch.utils.swap_tensors(param, torch.nn.Parameter(param.detach().clone()))
     assert_trained_alike(manager, params, stock, twins)
+
+
+def test_a_tracked_slot_that_is_used_again_before_the_step_steps_once():
+    params = make_params((3,), (3,), (3,))
+    manager = OptimizerManager(optim.AdamW(params), track_grads=True)
+    solos = Solos(optim.AdamW, params)
+    solos.train(manager, 1)
+    for _ in range(3):
+        give_gradients(params, seed=0)
+        solos.forget(params[:1])
+        manager.remove(params.pop(0))
+        params += make_params((3,))
+        manager.add(params[-1])
+        solos.start(params[-1:])
+    for param in params:
+        param.grad = None
+    solos.train(manager, 2)

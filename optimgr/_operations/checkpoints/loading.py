@@ -103,9 +103,7 @@ def _follow_layouts(core: Core) -> None:
             core.store.drop(np.array([slot]))
             core.frozen_cells.pop(slot, None)
             core.restrictions.pop(slot, None)
-        core.store.follow(slot)
-        if core.tracker is not None:
-            core.tracker.watch([registry.tensors[slot]])
+        layouts.follow(core, slot)
 
 
 def _restore_freezing(core: Core, metadata: Metadata, fit: Fit) -> None:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from optimgr._kernels.memory import on_huge_pages
-from optimgr._regions.geometry import Cells, Piece
+from optimgr._regions.geometry import Cells, Piece, Region
 from optimgr._state.cells import deepened
 
 
@@ -60,6 +60,9 @@ class Splice:
         numbers = self.apply(numbers.view(shape[:depth]), -1).flatten()
         flat = (numbers >= 0).nonzero().flatten()
         return Piece(Cells(self.shape_of(shape), depth, flat), values[numbers[flat]])
+
+    def apply_to_region(self, region: Region, device: torch.device) -> Region:
+        return self.apply_to_piece(Piece.blank(region, device)).region
 
     def _select(self, tensor: Tensor, positions: Tensor | None, out: Tensor) -> None:
         if positions is None:

@@ -140,10 +140,10 @@ def _resize(core: Core, selection: Selection, splices: dict[int, Splice], fill: 
         resize_in_place(tensor, plan.values)
         registry.note_layout(slot)
         core.store.install(slot, plan.state)
-        _put(core.frozen_cells, slot, plan.frozen_cells)
-        _put(core.restrictions, slot, plan.restrictions)
+        core.set_frozen_cells(slot, plan.frozen_cells)
         tensor.grad = plan.grad
         if plan.restrictions is not None:
+            core.restrictions[slot] = plan.restrictions
             coverage.end_with_gradient(tensor, core.restrictions, slot)
         if plan.covered is not None:
             coverage.limit(tensor, plan.covered)
@@ -162,23 +162,19 @@ def _plan(core: Core, slot: int, splice: Splice, fill: Any) -> _Resized:
     values, grad, covered = splice.apply(tensor, fill), tensor.grad, None
     restrictions = core.restrictions.get(slot)
     if restrictions is not None:
-        restrictions = [_moved(r, splice, tensor) for r in union(restrictions, tensor.device)]
+        distinct = union(restrictions, tensor.device)
+        restrictions = [splice.apply_to_region(region, tensor.device) for region in distinct]
     if isinstance(grad, RegionGradient):
         grad = RegionGradient.of(values, map(splice.apply_to_piece, grad.pieces))
     elif grad is not None and grad.is_sparse:
         grad = _as_sparse(list(map(splice.apply_to_piece, pieces_of(grad))), values)
     elif grad is not None:
         if (covered := coverage.of(grad)) is not None:
-            covered = _moved(covered, splice, tensor)
+            covered = splice.apply_to_region(covered, tensor.device)
         elif splice.added:
             covered = Window(values.shape, Window.whole(tensor.shape).ranges)
         grad = splice.apply(grad, 0)
     return _Resized(values, state, frozen, restrictions, grad, covered)
-
-
-def _moved(region: Region, splice: Splice, tensor: Tensor) -> Region:
-    nothing = torch.zeros((), dtype=torch.bool, device=tensor.device).expand(region.extent)
-    return splice.apply_to_piece(Piece(region, nothing)).region
 
 
 def _as_sparse(pieces: list[Piece], like: Tensor) -> Tensor:
@@ -202,10 +198,3 @@ def _owners(
         for _, layer in tree.modules(root)
         if (slot := core.registry.slot_of(own_parameters(layer).get("weight"))) in splices
     }
-
-
-def _put(table: dict[int, Any], slot: int, value: Any) -> None:
-    if value is None:
-        table.pop(slot, None)
-    else:
-        table[slot] = value

@@ -24,6 +24,18 @@ from optimgr._torch_private import step_without_hooks
 
 
 @attrs.frozen(eq=False)
+class _Whole:
+    """The parameter, with a draft of its entry."""
+
+    tensor: Tensor
+    group: dict[str, Any]
+    entry: Entry
+    clocks: Clocks
+    # Whether a zero count is enough to start afresh, so that state assigned by hand is honoured.
+    explicit: bool
+
+
+@attrs.frozen(eq=False)
 class _Cohort:
     cells: Cells
     stand_in: Tensor
@@ -38,15 +50,14 @@ def plan(core: Core, slot: int, pieces: list[Piece]) -> Callable[[], None]:
     depth = max(piece.region.depth for piece in pieces)
     live, clocks = clocking.opened(store, slot, depth)
     entry = {key: v.to_dense() if isinstance(v, Tensor) else v for key, v in live.items()}
-    # For these a zero count is enough to start afresh, and state assigned by hand is honoured.
-    explicit = schema.rule is not None and schema.counts_steps
-    if explicit:
+    whole = _Whole(tensor, group, entry, clocks, schema.rule is not None and schema.counts_steps)
+    if whole.explicit:
         entry |= entries.missing(entry, tensor, group, schema)
     listed = [piece.as_cells(clocks.ticks.ndim) for piece in pieces]
     cells = attrs.evolve(listed[0][0], flat=torch.cat([each.flat for each, _ in listed]))
     grads = torch.cat([values for _, values in listed]).to(tensor.dtype)
     cohorts = [
-        _gather(core, tensor, entry, clocks, cells, grads, members, explicit)
+        _gather(core, whole, attrs.evolve(cells, flat=cells.flat[members]), grads[members])
         for members in _alike([cells.read(grid) for grid in clocks.grids])
     ]
     # Apart, because fused SGD cannot take a first step and a later one in the same call.
@@ -54,7 +65,7 @@ def plan(core: Core, slot: int, pieces: list[Piece]) -> Callable[[], None]:
     for batch in filter(None, batches):
         _step_stand_ins(core, core.registry.record_of(slot).key, batch)
     for cohort in cohorts:
-        _make_room(core, slot, entry, clocks, cohort)
+        _make_room(core, whole, cohort)
 
     @torch.no_grad()
     def write() -> None:
@@ -80,26 +91,17 @@ def _alike(columns: list[Tensor]) -> tuple[Tensor, ...]:
     return tuple(order.split(ordered.unique_consecutive(return_counts=True)[1].tolist()))
 
 
-def _gather(
-    core: Core,
-    tensor: Tensor,
-    entry: Entry,
-    clocks: Clocks,
-    cells: Cells,
-    grads: Tensor,
-    members: Tensor,
-    explicit: bool,
-) -> _Cohort:
-    cells = attrs.evolve(cells, flat=cells.flat[members])
-    stand_in, grad = cells.read(tensor).requires_grad_(), grads[members]
+def _gather(core: Core, whole: _Whole, cells: Cells, grad: Tensor) -> _Cohort:
+    tensor, clocks = whole.tensor, whole.clocks
+    stand_in = cells.read(tensor).requires_grad_()
     if core.schema.by_rows:
         rows = torch.arange(len(grad), device=grad.device)[None]
         grad = torch.sparse_coo_tensor(rows, grad, grad.shape, check_invariants=False)
     stand_in.grad = grad
     grids, first = {"step": clocks.ticks, **clocks.scalars}, cells.flat[0]
     state: Entry = {}
-    if explicit or clocks.ticks.view(-1)[first]:
-        for key, value in entry.items():
+    if whole.explicit or clocks.ticks.view(-1)[first]:
+        for key, value in whole.entry.items():
             if key in grids:
                 state[key] = clocking.like(value, grids[key].view(-1)[first].item())
             elif core.schema.is_plane(key, value, tensor.shape):
@@ -134,9 +136,9 @@ def _step_stand_ins(core: Core, key: int, cohorts: list[_Cohort]) -> None:
         cohort.entry.update(state[cohort.stand_in])
 
 
-def _make_room(core: Core, slot: int, entry: Entry, clocks: Clocks, cohort: _Cohort) -> None:
+def _make_room(core: Core, whole: _Whole, cohort: _Cohort) -> None:
     """Add to the whole tensor's state each item that the cohort has just started to keep."""
-    tensor, group = core.registry.tensors[slot], core.registry.record_of(slot).options
+    tensor, entry, clocks = whole.tensor, whole.entry, whole.clocks
     with torch.inference_mode(False):
         for key, value in cohort.entry.items():
             if value is None or entry.get(key) is not None:
@@ -148,7 +150,7 @@ def _make_room(core: Core, slot: int, entry: Entry, clocks: Clocks, cohort: _Coh
                         clocks.ticks.shape
                     )
             elif core.schema.is_plane(key, value, cohort.stand_in.shape):
-                fresh = core.schema.fresh_value(key, group, value.dtype)
+                fresh = core.schema.fresh_value(key, whole.group, value.dtype)
                 entry[key] = torch.full_like(tensor, fresh, dtype=value.dtype)
             else:
                 raise _unfit(core, tensor, key)

@@ -21,12 +21,17 @@ def check(core: Core, slots: Ints, tensors: list[Tensor]) -> Ints:
                 "fresh, or resize it with grow() and prune(), which keep state."
             )
     for i in changed.tolist():
-        core.store.follow(int(slots[i]))
-        if core.tracker is not None:
-            core.tracker.watch([tensors[i]])
+        follow(core, int(slots[i]))
     if len(changed):
         addresses[changed] = locate(core, slots[changed], [tensors[i] for i in changed.tolist()])
     return addresses
+
+
+def follow(core: Core, slot: int) -> None:
+    """Bring state and hooks up to date with a tensor whose layout has changed."""
+    core.store.follow(slot)
+    if core.tracker is not None:
+        core.tracker.watch([core.registry.tensors[slot]])
 
 
 def locate(core: Core, slots: Ints, tensors: list[Tensor]) -> Ints:
