@@ -29,7 +29,11 @@ model(torch.ones(8)).sum().backward()
 start = perf_counter()
 manager.step()
 manager.step()
-print(imported, perf_counter() - start)
+stepped = perf_counter()
+manager.zero_grad()
+optimgr.part(model.weight)[[1, 3]].sum().backward()
+manager.step()
+print(imported, stepped - start, perf_counter() - start)
 """
 
 
@@ -65,11 +69,13 @@ def starting() -> Iterator[str]:
         command = [sys.executable, "-c", FRESH_PROCESS]
         environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
         runs = [subprocess.check_output(command, env=environment).split() for _ in range(6)]
-    imported, warm = (
+    imported, *warm = (
         statistics.median(map(float, column)) for column in zip(*runs[1:], strict=True)
     )
     yield f"import optimgr after torch: {imported:.3f} s"
-    yield f"first two steps: {float(runs[0][1]):.1f} s with a cold cache, {warm:.2f} s warm"
+    cases = "first two steps", "with a step of rows after them"
+    for case, cold, cached in zip(cases, runs[0][1:], warm, strict=True):
+        yield f"{case}: {float(cold):.1f} s with a cold cache, {cached:.2f} s warm"
 
 
 def wrapping() -> Iterator[str]:

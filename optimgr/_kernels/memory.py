@@ -1,4 +1,4 @@
-"""Huge pages for large state, on Linux. They are hints: nothing depends on their being taken."""
+"""Huge pages for large tensors, on Linux. They are hints: nothing depends on their being taken."""
 
 import ctypes
 import functools

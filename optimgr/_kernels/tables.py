@@ -1,6 +1,6 @@
 """What a kernel is given: the contract between the step and every backend."""
 
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import attrs
 import numpy as np
@@ -37,9 +37,8 @@ ADAGRAD = _rule("lr weight_decay maximize lr_decay eps initial_accumulator_value
 RMSPROP = _rule("lr weight_decay maximize alpha eps momentum centered")
 
 
-@attrs.frozen
-class Lane:
-    """What the spans of one launch have in common. `dtype` is real."""
+class Lane(NamedTuple):
+    """What the spans of one launch have in common. `dtype` is real. Each step hashes one."""
 
     device: torch.device
     dtype: torch.dtype

@@ -24,6 +24,8 @@ class Picked(NamedTuple):
 
 
 def pick(index: Index, shape: torch.Size, device: torch.device) -> Picked:
+    if isinstance(index, Tensor) and index.dtype is torch.int64 and index.ndim and shape:
+        return _rows(_within(index, shape[0], 0, device), shape)
     items = _by_dimension(index, shape, device)
     cuts = [item for item in items if item is not None]
     if not any(isinstance(item, Tensor) for item in cuts):
@@ -36,7 +38,7 @@ def pick(index: Index, shape: torch.Size, device: torch.device) -> Picked:
         if not isinstance(item, range) or len(item) != shape[dim]
     )
     if depth == 1 and len(items) == len(cuts):
-        return Picked(Cells(shape, 1, cuts[0].flatten()), (*cuts[0].shape, *shape[1:]))
+        return _rows(cuts[0], shape)
     flat = _positions(items, shape, depth, device)
     rest = (1 if item is None else len(item) for item in items[_leading(items, depth) :])
     return Picked(Cells(shape, depth, flat.flatten()), (*flat.shape, *rest))
@@ -48,6 +50,11 @@ def positions_along(index: Any, size: int, device: torch.device) -> Tensor:
     if len(shape) > 1:
         raise InvalidValueError(f"expected a mask or indices of one dimension, not {len(shape)}.")
     return region.cells(1, device).flat
+
+
+def _rows(rows: Tensor, shape: torch.Size) -> Picked:
+    flat = rows if rows.ndim == 1 else rows.flatten()
+    return Picked(Cells(shape, 1, flat), (*rows.shape, *shape[1:]))
 
 
 def _by_dimension(index: Index, shape: torch.Size, device: torch.device) -> list[Any]:
@@ -130,6 +137,8 @@ def _within(item: int | slice | Tensor, size: int, dim: int, device: torch.devic
         if not item.numel():
             return item
         values = item.cpu().numpy()
+        if 0 <= values.item(values.view(np.uint64).argmax()) < size:  # Negative ones are largest.
+            return item
         low, high = int(values.min()), int(values.max())
     if low < -size or high >= size:
         raise OutOfRangeError(

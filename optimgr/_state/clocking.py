@@ -54,8 +54,8 @@ def opened(store: StateStore, slot: int, depth: int) -> tuple[Entry, Clocks]:
     if depth > clocks.ticks.ndim:
         with torch.inference_mode(False):
             clocks.deepen(tensor.shape, depth)
-        for plane in filter(is_one_stretch, entries.tensors_in(entry)):
-            move_to_huge_pages(plane)
+        for large in filter(is_one_stretch, (tensor, clocks.ticks, *entries.tensors_in(entry))):
+            move_to_huge_pages(large)
     return entry, clocks
 
 

@@ -25,7 +25,7 @@ def prepare(rule: np.dtype[Any], lane: Lane, *, clocked: bool) -> None:
     if clocked:
         ticking.tick(np.zeros((FIELDS, 0), np.int64))
         rows.gather(0, 0, 0, 0, 0, *crew())
-        rows.add_up(0, 0, 0, 0, 0, _ZEROS[lane.dtype])
+        rows.add_up(0, 0, 0, 0, _ZEROS[lane.dtype])
         tuned[lane.dtype] = sys.modules[__name__]
 
 
@@ -51,7 +51,7 @@ def gather_rows(table: Tensor, picked: Tensor) -> Tensor:
 
 
 def sum_rows(picked: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    (count,), sums = picked.shape, torch.empty_like(values)
-    addresses = sums.data_ptr(), values.data_ptr(), picked.data_ptr()
-    distinct = rows.add_up(*addresses, count, values.numel() // count, _ZEROS[values.dtype])
-    return torch.from_numpy(distinct), sums[: len(distinct)]
+    count, *cell = values.shape
+    addresses, zero = (values.data_ptr(), picked.data_ptr()), _ZEROS[values.dtype]
+    distinct, sums = rows.add_up(*addresses, count, values.numel() // count, zero)
+    return torch.from_numpy(distinct), torch.from_numpy(sums.reshape(count, *cell)[: len(distinct)])

@@ -32,8 +32,10 @@ def _gather(low: Any, high: Any, target: Any, table: Any, address: Any, size: An
 
 
 @kernel
-def add_up(sums: Any, values: Any, address: Any, count: Any, width: Any, zero: Any) -> Any:
-    """Write one sum of `width` numbers for each distinct row, and return those rows in order."""
+def add_up(values: Any, address: Any, count: Any, width: Any, zero: Any) -> Any:
+    """The distinct rows in order, and an array that starts with `width` sums for each."""
+    result = np.empty(count * width, type(zero))
+    sums = np.int64(result.ctypes.data)
     rows, size = numba.carray(pointer(address, 0), count), width * size_of(zero)
     order, distinct, found = order_of(rows), np.empty(count, np.int64), 0
     for position, i in enumerate(order):
@@ -48,4 +50,4 @@ def add_up(sums: Any, values: Any, address: Any, count: Any, width: Any, zero: A
             copy_bytes(sums + found * size, values + i * size, size)
             distinct[found] = rows[i]
             found += 1
-    return distinct[:found]
+    return distinct[:found], result
