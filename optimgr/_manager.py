@@ -242,6 +242,7 @@ class OptimizerManager(Optimizer):
 
     # Regions and sizes
 
+    @_torch_private.never_compiled
     def restrict(self, target: Target, index: Index) -> None:
         """Make the next step touch only this region of these parameters, whatever their gradient.
 
@@ -314,6 +315,7 @@ class OptimizerManager(Optimizer):
         core = self._current
         gradients.clear(core, set_to_none, gradients.listed(core, only))
 
+    @_torch_private.never_compiled
     def clip_grad_norm_(self, max_norm: float, norm_type: float | str = 2.0) -> Tensor:
         """Scale gradients as torch does, by the norm of exactly what the next step would use.
 
@@ -330,6 +332,7 @@ class OptimizerManager(Optimizer):
         core = self._current
         core.schedules.attach(scheduler, owners=(core.optimizer, self))
 
+    @_torch_private.never_compiled
     def compact(self, *, max_bytes: int | None = None) -> CompactionResult:
         """Close the holes in state on its own device, moving at most `max_bytes`. No value changes.
 
@@ -359,6 +362,7 @@ class OptimizerManager(Optimizer):
         slots = targets.managed(core, targets.select(core, target))
         return len(slots) > 0 and bool(np.all(core.registry.frozen_now(slots)))
 
+    @_torch_private.never_compiled
     def stats(self) -> Stats:
         """Counts, state memory, and which backend steps how many tensors and why."""
         return reporting.stats(self._current)
@@ -406,6 +410,7 @@ class OptimizerManager(Optimizer):
         saved = state_dict if saved is None else saved
         return loading.load(self._current, self, saved, strict=strict, by_position=by_position)
 
+    @_torch_private.never_compiled
     def unwrap(self, *, force: bool = False) -> Optimizer:
         """Give back the plain optimizer, with ordinary state and none of the manager's hooks.
 

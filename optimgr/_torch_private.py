@@ -33,6 +33,11 @@ def never_compiled(function: F) -> F:
     return function
 
 
+def is_dispatch_watched() -> bool:
+    """Whether a tracer or another mode must see every operation."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+
+
 # Optimizers
 
 

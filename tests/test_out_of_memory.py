@@ -1,15 +1,14 @@
 """Each allocation of each verb fails in turn. No state is lost, and the call can be made again."""
 
-import copy
 import itertools
 
 import pytest
 import torch
-from torch import nn, optim
+from torch import optim
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optimgr import OptimizerManager, part
-from tests.oracle import assert_same, give_gradients
+from tests.oracle import assert_same
+from tests.verbs import VERBS, Run
 
 
 class Scarcity(TorchDispatchMode):
@@ -28,62 +27,6 @@ class Scarcity(TorchDispatchMode):
                 self.struck = True
                 raise torch.OutOfMemoryError("out of memory")
         return result
-
-
-class Run:
-    """Packed state, a large tensor, clocks by row, a frozen region and holes."""
-
-    def __init__(self, cls):
-        torch.manual_seed(0)
-        shapes = {"a": (4, 3), "b": (4, 3), "rows": (4, 3), "large": (140_000,), "gone": (99,)}
-        self.model = nn.ParameterDict({name: torch.randn(shape) for name, shape in shapes.items()})
-        self.manager = OptimizerManager(
-            cls(self.model.parameters()), self.model, auto_compact=False
-        )
-        self.step()
-        self.manager.remove("gone")
-        part(self.model.rows)[[0, 2]].sum().backward()
-        self.manager.step()
-        self.manager.freeze("rows", index=[3])
-        self.snapshot, self.saved = self.manager.snapshot(), self.manager.state_dict()
-        self.step()
-        self.new, self.values = nn.Parameter(torch.ones(4, 3)), torch.ones(2, 3)
-
-    def step(self):
-        give_gradients([p for group in self.manager.groups for p in group.params], seed=0)
-        self.manager.step()
-        self.manager.zero_grad()
-
-    def swap_and_sync(self):
-        self.model["a"] = self.new
-        self.manager.sync(keep_state=True)
-
-    def observe(self):
-        params = [*self.model.values(), self.new]
-        return copy.deepcopy([(p.detach(), self.manager.state.get(p, {})) for p in params])
-
-
-VERBS = {
-    "add": lambda run: run.manager.add(run.new, lr=0.1),
-    "remove": lambda run: run.manager.remove("a"),
-    "replace": lambda run: run.manager.replace(run.model.a, run.new, keep_state=True),
-    "survivors": lambda run: run.manager.replace(run.model.rows, run.new, survivors=[2, 1]),
-    "move": lambda run: run.manager.move(["a", "large"], group="other", eps=0.1),
-    "sync": Run.swap_and_sync,
-    "freeze": lambda run: run.manager.freeze(["a", "rows"], index=(0, [1]), state="drop"),
-    "freeze_except": lambda run: run.manager.freeze_except("a", index=[0]),
-    "thaw": lambda run: run.manager.thaw("rows", index=(3, 0)),
-    "reset": lambda run: run.manager.reset_state(["a", "large"]),
-    "reset region": lambda run: run.manager.reset_state(["a", "rows"], index=(0, [1])),
-    "grow": lambda run: run.manager.grow("rows", run.values),
-    "prune": lambda run: run.manager.prune(["a", "rows"], [3, 0]),
-    "snapshot": lambda run: run.manager.snapshot(),
-    "restore": lambda run: run.manager.restore(run.snapshot),
-    "save": lambda run: run.manager.state_dict(),
-    "load": lambda run: run.manager.load_state_dict(run.saved),
-    "compact": lambda run: run.manager.compact(),
-    "unwrap": lambda run: run.manager.unwrap(force=True),
-}
 
 
 @pytest.mark.parametrize("cls", [optim.Adam, optim.Adagrad, optim.Adamax])

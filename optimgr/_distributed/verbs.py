@@ -1,4 +1,7 @@
-"""The two decorators by which a manager's methods come to its engine, if it has one."""
+"""The two decorators by which a manager's methods come to its engine, if it has one.
+
+Both also keep `torch.compile` out of the method.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -6,6 +9,7 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 from optimgr._operations.core import Core
+from optimgr._torch_private import never_compiled
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -16,6 +20,7 @@ def on_every_rank(*, structural: bool) -> Callable[[F], F]:
     def decorate(verb: F) -> F:
         signature = inspect.signature(verb)
 
+        @never_compiled
         @wraps(verb)
         def call(manager: Any, /, *args: Any, **kwargs: Any) -> Any:
             core: Core = manager._core
@@ -42,6 +47,7 @@ def on_every_rank(*, structural: bool) -> Callable[[F], F]:
 def looking(method: F) -> F:
     """For a method that reads the model's parameters, and that one rank may call alone."""
 
+    @never_compiled
     @wraps(method)
     def call(manager: Any, /, *args: Any, **kwargs: Any) -> Any:
         core: Core = manager._core

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from optimgr._columns import Ints
 from optimgr._kernels.layout import is_one_stretch
+from optimgr._torch_private import is_dispatch_watched
 
 tuned: dict[torch.dtype, Any] = {}  # The CPU backend, for each dtype that it has compiled them for.
 
@@ -49,7 +50,7 @@ def summed(rows: Tensor, values: Tensor, limit: int) -> tuple[Tensor, Tensor]:
 def _backend_for(values: Tensor, rows: Tensor) -> Any | None:
     fit = values.is_cpu and rows.is_cpu and rows.dtype is torch.int64
     fit = fit and not (values.requires_grad and torch.is_grad_enabled())
-    fit = fit and is_one_stretch(values) and is_one_stretch(rows)
+    fit = fit and not is_dispatch_watched() and is_one_stretch(values) and is_one_stretch(rows)
     return tuned.get(values.dtype) if fit else None
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from optimgr._errors import ConflictError
 from optimgr._regions.geometry import Cells, Piece, Window
 from optimgr._regions.merging import merged
+from optimgr._torch_private import never_compiled
 
 aten = torch.ops.aten
 
@@ -95,6 +96,7 @@ class RegionGradient(Tensor):
         return self.clone()
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -85,6 +85,7 @@ def _view(parameter: Tensor, window: Window, shape: tuple[int, ...]) -> Tensor:
     """A leaf of its own, since a view that comes out of a custom Function dies with a step."""
     made_from = _whereabouts(parameter)
 
+    @never_compiled
     def hand_over(leaf: Tensor) -> None:
         values, leaf.grad = leaf.grad, None
         if _whereabouts(parameter) != made_from:
@@ -126,6 +127,7 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
+    @never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         parameter, cells = ctx.parameter, ctx.cells
         if (_whereabouts(parameter), version_of(parameter)) != ctx.made_from:

@@ -14,7 +14,10 @@ from optimgr._torch_private import add_gradient_hook, body_of, gradient_hooks
 
 
 class _Pending:
-    """A set of slots that reads as an array, without a visit to an int object for each."""
+    """A set of slots that reads as an array, without a visit to an int object for each.
+
+    Backward may add to it from another thread at any time, so only what was read is overwritten.
+    """
 
     def __init__(self) -> None:
         self.flags = bytearray()  # By slot.
@@ -30,14 +33,16 @@ class _Pending:
         if slot < len(self.flags) and self.flags[slot]:
             self.flags[slot] = self._is_exact = False
 
-    def clear(self) -> None:
-        np.frombuffer(self.flags, np.bool_)[self.slots()] = False
-        del self._log[:]
+    def take(self) -> Ints:
+        np.frombuffer(self.flags, np.bool_)[slots := self.slots()] = False
+        del self._log[: len(slots)]
+        return slots
 
     def slots(self) -> Ints:
         if not self._is_exact:
-            self._log = array("q", filter(self.flags.__getitem__, dict.fromkeys(self._log)))
-            self._is_exact = True
+            logged, self._is_exact = self._log[:], True
+            flagged = filter(self.flags.__getitem__, dict.fromkeys(logged))
+            self._log[: len(logged)] = array("q", flagged)
         return np.frombuffer(self._log[:], np.int64)
 
 
@@ -93,8 +98,7 @@ class Tracker:
         return self._pending.slots()
 
     def reported(self, *, clear: bool) -> Ints:
-        slots = self._pending.slots()
-        if clear:
-            self._pending.clear()
-            self._may_be_stale = False
-        return slots
+        if not clear:
+            return self._pending.slots()
+        self._may_be_stale = False
+        return self._pending.take()

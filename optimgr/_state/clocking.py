@@ -22,19 +22,20 @@ def clocks_from(entry: Entry, tensor: Tensor, schema: Schema) -> Clocks:
     """
     has_state = any(value is not None for value in entry.values())
     with torch.inference_mode(False):
-        ticks = torch.tensor(int(entry.get("step", has_state)), dtype=torch.int32)
+        count = int(entry.get("step", has_state))
         scalars = {
             key: as_grid(value, tensor.device)
             for key, value in entry.items()
             if key != "step" and schema.is_scalar(key, value, tensor.shape)
         }
-        return Clocks(ticks.to(tensor.device), scalars)
+        return Clocks(torch.tensor(count, dtype=torch.int32, device=tensor.device), scalars)
 
 
 def as_grid(value: Any, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach().reshape(()).to(device, copy=True)
-    return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None).to(device)
+    dtype = torch.float64 if isinstance(value, float) else None
+    return torch.tensor(value, dtype=dtype, device=device)
 
 
 def like(example: Any, number: Any) -> Any:

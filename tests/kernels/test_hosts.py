@@ -173,3 +173,21 @@ def test_without_the_dlpack_probe_layouts_are_still_checked(monkeypatch):
     give_gradients(params, seed=0)
     with refused(manager, RuntimeError, "sync"):
         manager.step()
+
+
+def test_threads_do_not_wait_for_the_gil_while_tracemalloc_is_on():
+    script = """
+import faulthandler, tracemalloc, torch, optimgr
+
+torch.set_num_threads(2)
+table = torch.nn.Parameter(torch.zeros(20_000, 64))
+manager = optimgr.OptimizerManager(torch.optim.Adam([table]))
+for step in range(10):
+    optimgr.part(table)[torch.arange(0, 20_000, 2)].sum().backward()
+    manager.step()
+    manager.zero_grad()
+    faulthandler.dump_traceback_later(60, exit=True)
+    tracemalloc.start()
+print(int(manager.state[table]["step"]))
+"""
+    assert run_python("-c", script).strip() == "10"

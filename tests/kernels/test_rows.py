@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from optimgr._kernels import reference, rows, tables
 from optimgr._kernels.cpu import backend
@@ -44,6 +45,12 @@ def test_views_that_raw_memory_would_misread_go_through_torch(dtype):
     for view in table.t(), table[:1].expand(6, 4), torch._neg_view(table):
         assert torch.equal(rows.gathered(view, picked[::2]), view[picked[::2]])
         assert torch.equal(rows.gathered(view, picked), view[picked])
+
+
+def test_a_tracer_sees_the_gathering(dtype):
+    table, picked = torch.randn(6, 4, dtype=dtype), torch.tensor([3, 0])
+    traced = make_fx(lambda table, picked: rows.gathered(table, picked))(table, picked)
+    assert torch.equal(traced(table, picked + 1), table[picked + 1])
 
 
 @pytest.mark.parametrize("tick", [backend.tick, reference.tick])

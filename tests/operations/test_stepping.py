@@ -387,3 +387,41 @@ def test_a_tracked_slot_that_is_used_again_before_the_step_steps_once():
     for param in params:
         param.grad = None
     solos.train(manager, 2)
+
+
+def test_a_gradient_that_arrives_while_others_are_cleared_is_still_tracked(monkeypatch):
+    params = make_params((3,), (3,))
+    manager = OptimizerManager(optim.AdamW(params), track_grads=True)
+    solos, pending = Solos(optim.AdamW, params), manager._core.tracker._pending
+
+    def interrupted(read=pending.slots):
+        slots = read()
+        give_gradients(params[1:], seed=0)  # As another thread might.
+        return slots
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pending, "slots", interrupted)
+        manager.zero_grad()
+    params[1].grad = None
+    solos.train(manager)
+
+
+@tracked_and_not
+def test_a_step_with_no_group_left_does_nothing(track):
+    params = make_params((3,))
+    manager = OptimizerManager(optim.AdamW(params), track_grads=track)
+    train([(manager, params)], 2)
+    manager.remove_group(0)
+    before = state_of(manager, params)
+    train([(manager, params)], 1)
+    assert_same(state_of(manager, params), before, exact=True)
+
+
+def test_gradients_are_cleared_even_while_a_list_is_half_edited():
+    params = make_params((3,), (3,))
+    manager = OptimizerManager(optim.AdamW(params))
+    train([(manager, params)], 1)
+    give_gradients(params, seed=0)
+    manager.param_groups[0]["params"][1] = params[0]
+    manager.zero_grad()
+    assert params[0].grad is None

@@ -15,6 +15,8 @@ SETTINGS = {**_COMMON, "no_cpython_wrapper": True}  # For what only kernels call
 called = numba.njit(**SETTINGS)
 inlined = numba.njit(**SETTINGS, forceinline=True)
 kernel = numba.njit(**_COMMON, cache=True)
+# For one that starts threads. They may need the GIL to allocate, as they do under tracemalloc.
+parallel_kernel = numba.njit(**_COMMON, cache=True, nogil=True)
 
 BYTES = ir.IntType(8).as_pointer()
 

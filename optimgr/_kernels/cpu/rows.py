@@ -5,7 +5,14 @@ from typing import Any
 import numba
 import numpy as np
 
-from optimgr._kernels.cpu.compiler import copy_bytes, kernel, pointer, prefetch, size_of
+from optimgr._kernels.cpu.compiler import (
+    copy_bytes,
+    kernel,
+    parallel_kernel,
+    pointer,
+    prefetch,
+    size_of,
+)
 from optimgr._kernels.cpu.sorting import order_of
 from optimgr._kernels.cpu.team import shared
 
@@ -13,7 +20,7 @@ _LOOKAHEAD = 16  # Rows.
 _GRAIN = 512  # Rows per thread.
 
 
-@kernel
+@parallel_kernel
 def gather(
     target: Any, table: Any, rows: Any, count: Any, size: Any, fork: Any, threads: Any
 ) -> None:

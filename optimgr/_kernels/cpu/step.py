@@ -20,7 +20,7 @@ from optimgr._kernels.cpu.compiler import (
     SETTINGS,
     cast,
     inlined,
-    kernel,
+    parallel_kernel,
     pointer,
     prefetch,
     size_of,
@@ -294,13 +294,13 @@ def _clocked(low: Any, high: Any, spans: Any, ends: Any, options: Any, zero: Any
         span += 1
 
 
-@kernel
+@parallel_kernel
 def step_plain(spans: Any, options: Any, zero: Any, fork: Any, threads: Any) -> None:
     ends = _ends(spans)
     _plain(fork, threads, ends[-1], _GRAIN, (spans, ends, options, zero))
 
 
-@kernel
+@parallel_kernel
 def step_clocked(spans: Any, options: Any, zero: Any, fork: Any, threads: Any) -> None:
     ends = _ends(spans)
     _clocked(fork, threads, ends[-1], _GRAIN, (spans, ends, options, zero))

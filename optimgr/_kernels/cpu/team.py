@@ -50,9 +50,10 @@ def crew() -> tuple[int, int]:
 
 
 def shared(body: Callable[..., None]) -> Any:
-    """Make `body(low, high, *args)` callable in a kernel as `(fork, threads, total, grain, args)`.
+    """Make `body(low, high, *args)` callable as `(fork, threads, total, grain, args)`.
 
-    It runs on shares that cover `range(total)`, with a thread for each `grain` at most.
+    It runs on shares that cover `range(total)`, with a thread for each `grain` at most. Its caller
+    must be a `parallel_kernel`.
     """
     run = _outlined(called(body))
 

@@ -2,7 +2,13 @@
 
 from typing import Any
 
-from optimgr._kernels.cpu.compiler import copy_bytes, fence, kernel, prefetch, stream_16_bytes
+from optimgr._kernels.cpu.compiler import (
+    copy_bytes,
+    fence,
+    parallel_kernel,
+    prefetch,
+    stream_16_bytes,
+)
 from optimgr._kernels.cpu.team import shared
 
 _LOOKAHEAD = 3
@@ -10,7 +16,7 @@ _GRAIN = 256 << 10  # Bytes per thread, below which waking it costs more than it
 _CACHED_BYTES = 2 << 20
 
 
-@kernel
+@parallel_kernel
 def copy(targets: Any, sources: Any, sizes: Any, fork: Any, threads: Any) -> None:
     total = 0
     for size in sizes:

@@ -45,7 +45,7 @@ def obstacle(group: Mapping[str, Any]) -> str | None:
 def read_options(core: Core) -> tuple[Options, Ints]:
     """By group key: the options that a kernel reads, and the planes it needs, or -1 if it can't."""
     schema, groups = core.schema, core.registry.groups.by_key
-    size = max(groups) + 1
+    size = max(groups, default=0) + 1
     options, needed = np.zeros(size, schema.rule), [-1] * size
     for key, record in groups.items():
         if obstacle(group := record.options) is None:

@@ -84,12 +84,13 @@ def listed(core: Core, only: "Target | None") -> list[Tensor] | None:
 
 def clear(core: Core, set_to_none: bool, only: list[Tensor] | None) -> None:
     end_restrictions(core, only)
+    stock = type(core.optimizer).zero_grad is Optimizer.zero_grad
     if only is not None:
         slots = core.registry.slots_of(only)
     elif core.tracker is not None:
         slots = core.tracker.reported(clear=set_to_none)
-    elif set_to_none and type(core.optimizer).zero_grad is Optimizer.zero_grad:
-        slots, _ = surgery.roster(core)
+    elif stock and set_to_none and (roster := core.registry.roster(core.store.probe)):
+        slots, _ = roster
     else:
         return core.optimizer.zero_grad() if set_to_none else core.optimizer.zero_grad(False)
     if set_to_none and (probe := core.store.probe) and probe.clear(core.registry.tensors, slots):
