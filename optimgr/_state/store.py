@@ -33,6 +33,7 @@ class StateStore:
         self._clocks: dict[int, Clocks] = {}
         self.offloaded: dict[int, list[str]] = {}  # The keys that were sent to the host.
         self.dropped = 0  # Slots, since `upkeep.tidy` last ran.
+        self.is_busy = False  # Whether a step has had enough tensors to repay loading the probe.
         self._start()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -50,8 +51,9 @@ class StateStore:
 
     @property
     def probe(self) -> Any | None:
-        """Loaded with the first backend. It reads no values, so it serves any device."""
-        return probing.load() if self.backends.loaded else None
+        """It reads no values, so it serves any device and optimizer."""
+        wanted = self.backends.loaded or (self.is_busy and self.backends.choice != "torch")
+        return probing.load() if wanted else None
 
     # Taking and giving up `optimizer.state`
 

@@ -191,3 +191,17 @@ for step in range(10):
 print(int(manager.state[table]["step"]))
 """
     assert run_python("-c", script).strip() == "10"
+
+
+@pytest.mark.parametrize("choice", ["auto", "torch"])
+def test_the_probe_checks_many_tensors_for_an_optimizer_without_a_kernel(choice):
+    params = make_params(*[(2, 3)] * 1000)
+    twins = twins_of(params)
+    manager, stock = OptimizerManager(optim.NAdam(params), backend=choice), optim.NAdam(twins)
+    train([(manager, params), (stock, twins)], 2)
+    assert_trained_alike(manager, params, stock, twins, exact=True)
+    assert (manager._core.store.probe is None) == (choice == "torch")
+    give_gradients(params, seed=0)
+    params[7].grad.data = torch.ones(3)
+    with refused(manager, RuntimeError, "has shape"):
+        manager.step()

@@ -17,7 +17,7 @@ from optimgr._state import binding
 def step(core: Core, candidates: Ints) -> bool:
     """Step those of the slots that have a gradient, if that is simple. Says whether it was."""
     registry, store = core.registry, core.store
-    if (probe := store.probe) is None:
+    if core.backends.rule is None or (probe := store.probe) is None:
         return False
     core.backends.notice_capture()
     options, needed = dense.read_options(core)

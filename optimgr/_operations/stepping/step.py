@@ -34,6 +34,7 @@ from optimgr._torch_private import (
 )
 
 Only = list[torch.Tensor] | None
+_MANY = 1000  # Tensors. Python checks that many in 2 ms, and the probe takes 400 to load.
 
 
 def step(core: Core, closure: Closure | None, only: Only) -> Any:
@@ -139,6 +140,7 @@ def _update(core: Core, only: Only) -> Any:
 
 def _update_each(core: Core, found: Found) -> Any:
     """Give each tensor to what can step it."""
+    core.store.is_busy |= len(found) >= _MANY
     addresses = layouts.check(core, found.slots, found.tensors)
     regional = touching.known_regional(core, found)
     count = np.count_nonzero(regional)

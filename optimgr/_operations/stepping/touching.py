@@ -1,5 +1,7 @@
 """Which elements a step touches, for the tensors where that is not simply all of them."""
 
+from collections.abc import Iterable
+
 from torch import Tensor
 
 from optimgr._columns import Mask
@@ -44,9 +46,13 @@ def known_regional(core: Core, found: Found) -> Mask:
 
 def all_regional(core: Core, found: Found) -> Mask:
     """`is_regional` for each, with a check that its gradient has its shape."""
-    regional = known_regional(core, found)
-    for i, (tensor, grad) in enumerate(zip(found.tensors, found.grads, strict=True)):
-        _check_shape(core, tensor, grad)
+    regional, registry = known_regional(core, found), core.registry
+    doubtful: Iterable[int] = range(len(found))
+    if probe := core.store.probe:
+        kinds = registry.columns.layout[found.slots]
+        doubtful = (probe.locate(found.grads, kinds, registry.layouts.rows) < 0).nonzero()[0]
+    for i in doubtful:
+        _check_shape(core, found.tensors[i], grad := found.grads[i])
         if type(grad) is not Tensor or grad.is_sparse:
             regional[i] = is_regional(core, int(found.slots[i]), grad)
     return regional
