@@ -45,9 +45,9 @@ def main() -> None:
             )
 
     # Single readings swing by a few chunks, as compaction takes new ones and frees old ones.
-    *_, third, last = (statistics.median(quarter) for quarter in np.array_split(samples, 4))
-    growth = last / third
-    print(f"the last quarter takes {growth:.3f}x the memory of the one before")
+    _, second, _, last = (statistics.median(quarter) for quarter in np.array_split(samples, 4))
+    growth = last / second
+    print(f"the last quarter takes {growth:.3f}x the memory of the second")
     if growth > 1.015:
         raise SystemExit("Process memory is still growing.")
 

@@ -8,27 +8,15 @@ import torch
 from torch import Tensor
 
 from optimgr._arena import compaction
+from optimgr._arena.chunks import new_chunk
 from optimgr._arena.ledger import Ledger
 from optimgr._columns import Ints, Rows, split_by
-from optimgr._kernels.memory import on_huge_pages
 from optimgr._kernels.tables import Transfer
 
 # torch's CUDA allocator cuts requests below 10 MiB from segments that other tensors share, and
 # such a segment cannot go back to the driver. Larger chunks also take fewer launches to fill.
 _CUDA_SCALE = 4
 _WORTH_A_LOOK = 16 << 10  # Freed bytes. Looking for holes takes as long as a small removal.
-
-
-def new_chunk(capacity: int, device: torch.device) -> Tensor:
-    """A lack of memory is an `OutOfMemoryError` on the CPU too."""
-    # State outlives the mode it was made in, and inference tensors cannot be updated outside it.
-    with torch.inference_mode(False):
-        try:
-            return on_huge_pages(torch.empty(capacity, dtype=torch.uint8, device=device))
-        except RuntimeError as error:
-            if "can't allocate memory" in str(error):
-                raise torch.OutOfMemoryError(str(error)) from None
-            raise
 
 
 class Arena:

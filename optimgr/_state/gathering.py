@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from optimgr._arena import ledger
-from optimgr._arena.arena import new_chunk
+from optimgr._arena.chunks import new_chunk
 from optimgr._kernels.layout import Layout
 from optimgr._state.packing import Entry
 
