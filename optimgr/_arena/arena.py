@@ -110,7 +110,8 @@ class Arena:
     def _move(self, batch: compaction.Batch) -> int:
         pool, blocks, sizes, homes, counts, shares = batch
         total, offsets = int(shares.sum()), sizes.cumsum() - sizes
-        chunk, sources = self._open(pool, total), [self._memory[home] for home in homes.tolist()]
+        chunk = self._open(pool, total, at_once=True)
+        sources = [self._memory[home] for home in homes.tolist()]
         origins, starts = np.arange(len(homes)).repeat(counts), self._ledger.blocks.offset[blocks]
         self._copy(Transfer(self._memory[chunk], offsets, sources, origins, starts, sizes))
         for home, share in zip(homes.tolist(), shares.tolist(), strict=True):
@@ -118,8 +119,8 @@ class Arena:
         self._ledger.record(blocks, chunk, offsets, sizes)
         return total
 
-    def _open(self, pool: int, capacity: int) -> int:
-        memory = new_chunk(capacity, self._devices[pool - 1])
+    def _open(self, pool: int, capacity: int, *, at_once: bool = False) -> int:
+        memory = new_chunk(capacity, self._devices[pool - 1], at_once=at_once)
         chunk = self._ledger.enrol(pool, memory.data_ptr(), capacity)
         self._memory[chunk] = memory
         return chunk

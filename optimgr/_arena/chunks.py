@@ -7,7 +7,6 @@ where freed chunks had been, and under churn the process would keep growing.
 import mmap
 import sys
 import weakref
-from collections import deque
 
 import numpy as np
 import torch
@@ -16,17 +15,21 @@ from torch import Tensor
 from optimgr._kernels.memory import on_huge_pages
 
 _MAPPED_FROM = 256 << 10  # Bytes.
-# One mapping that nothing uses any more. With only new pages, compaction takes thrice as long.
-_spare: deque[mmap.mmap] = deque(maxlen=1)
+# Mappings that nothing uses any more, smallest first. New pages make compaction thrice as slow.
+_spare: list[mmap.mmap] = []
+_MOST_SPARE = 2
 
 
-def new_chunk(capacity: int, device: torch.device) -> Tensor:
-    """A lack of memory is an `OutOfMemoryError` on the CPU too."""
+def new_chunk(capacity: int, device: torch.device, *, at_once: bool = False) -> Tensor:
+    """A lack of memory is an `OutOfMemoryError` on the CPU too.
+
+    The last spare mapping is kept for a chunk that is filled `at_once`, and cannot spread the cost.
+    """
     # State outlives the mode it was made in, and inference tensors cannot be updated outside it.
     with torch.inference_mode(False):
         try:
             if sys.platform == "linux" and device.type == "cpu" and capacity >= _MAPPED_FROM:
-                return on_huge_pages(_mapped(capacity))
+                return on_huge_pages(_mapped(capacity, at_once))
             return torch.empty(capacity, dtype=torch.uint8, device=device)
         except (OSError, RuntimeError) as error:
             if isinstance(error, OSError) or "can't allocate memory" in str(error):
@@ -34,16 +37,25 @@ def new_chunk(capacity: int, device: torch.device) -> Tensor:
             raise
 
 
-def _mapped(capacity: int) -> Tensor:
-    try:
-        pages = _spare.pop()
-        pages.resize(capacity)
-    except (IndexError, BufferError, OSError):
+def _mapped(capacity: int, at_once: bool) -> Tensor:
+    pages = _take_spare(capacity) if at_once or len(_spare) > 1 else None
+    if pages is None:
         pages = mmap.mmap(-1, capacity, mmap.MAP_PRIVATE)  # A forked child trains a copy.
     array = np.frombuffer(pages, np.uint8)  # It lives as long as any view of the chunk.
     weakref.finalize(array, _keep, pages).atexit = False
     return torch.from_numpy(array)
 
 
+def _take_spare(capacity: int) -> mmap.mmap | None:
+    try:
+        pages = _spare.pop()
+        pages.resize(capacity)
+    except (IndexError, BufferError, OSError):
+        return None
+    return pages
+
+
 def _keep(pages: mmap.mmap) -> None:
-    _spare.append(max([pages, *_spare], key=len))
+    _spare.append(pages)
+    _spare.sort(key=len)
+    del _spare[:-_MOST_SPARE]

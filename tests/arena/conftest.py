@@ -25,11 +25,11 @@ class Allocator:
     def bytes(self):
         return sum(storage.nbytes() for storage in self._storages)
 
-    def __call__(self, capacity, device):
+    def __call__(self, capacity, device, **options):
         if self.grants_left <= 0:
             raise torch.OutOfMemoryError
         self.grants_left -= 1
-        chunk = self._allocate(capacity, device).fill_(255)
+        chunk = self._allocate(capacity, device, **options).fill_(255)
         self._storages.add(chunk.untyped_storage())
         self.peak = max(self.peak, self.bytes)
         return chunk

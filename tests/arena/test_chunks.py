@@ -15,10 +15,10 @@ CPU, SIZE = torch.device("cpu"), 1 << 20
 def test_memory_is_reused_only_after_its_last_view_has_gone():
     chunks._spare.clear()
     storage = chunks.new_chunk(SIZE, CPU).fill_(1).untyped_storage()[16:32]
-    other = chunks.new_chunk(SIZE, CPU).fill_(2)
+    other = chunks.new_chunk(SIZE, CPU, at_once=True).fill_(2)
     assert storage.tolist() == [1] * 16
     del storage
-    reused = chunks.new_chunk(2 * SIZE, CPU)
+    reused = chunks.new_chunk(2 * SIZE, CPU, at_once=True)
     assert reused.shape == (2 * SIZE,)
     assert reused[:SIZE].eq(1).all()
     reused.fill_(3)
@@ -31,7 +31,7 @@ def test_too_large_a_chunk_is_a_lack_of_memory(spare):
     if spare:
         chunks.new_chunk(SIZE, CPU)
     with pytest.raises(torch.OutOfMemoryError):
-        chunks.new_chunk(1 << 60, CPU)
+        chunks.new_chunk(1 << 60, CPU, at_once=True)
 
 
 def test_a_forked_child_writes_to_a_copy():

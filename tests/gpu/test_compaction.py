@@ -29,10 +29,10 @@ def assert_go_on_alike(ours, theirs):
 def failing_after(calls, function):
     budget = iter(range(calls))
 
-    def fail(*args):
+    def fail(*args, **options):
         if next(budget, None) is None:
             raise torch.OutOfMemoryError
-        return function(*args)
+        return function(*args, **options)
 
     return fail
 
