@@ -25,7 +25,8 @@ def main() -> None:
         return torch.nn.Parameter(torch.randn(chance.randint(1, 1024)))
 
     nodes = [node() for _ in range(10_000)]
-    manager, samples = OptimizerManager(torch.optim.AdamW(nodes), track_grads=True), []
+    manager = OptimizerManager(torch.optim.AdamW(nodes), track_grads=True)
+    samples = np.full(steps, np.nan)  # Filled now, or the readings would count as growth.
     for step in range(1, steps + 1):
         places = chance.sample(range(len(nodes)), 16)
         manager.remove([nodes[place] for place in places])
@@ -36,9 +37,9 @@ def main() -> None:
         torch.cat(new + chance.sample(nodes, 16)).sum().backward()
         manager.step()
         manager.zero_grad()
-        samples.append(resident_megabytes())
+        samples[step - 1] = resident_megabytes()
         if step % (tenth := steps // 10) == 0:
-            stats, recent = manager.stats(), samples[-tenth:]
+            stats, recent = manager.stats(), samples[step - tenth : step]
             print(
                 f"step {step:>7,}: {statistics.median(recent):.0f} MB resident, at most "
                 f"{max(recent):.0f}; reserved {stats.reserved_bytes / stats.live_bytes:.2f}x live"
