@@ -6,6 +6,7 @@ import torch
 from torch import nn, optim
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from optimgr._arena import chunks
 from optimgr._kernels.gpu import backend as gpu
 from optimgr._kernels.gpu import uploads
 from tests.gpu.cases import managed, params_on
@@ -42,6 +43,8 @@ def stepped(params):
 
 
 def test_the_count_is_the_same_for_100_tensors_and_10_000(device, monkeypatch):
+    monkeypatch.setattr(chunks, "_MAPPED_FROM", 1 << 62)  # Allocate on the CPU as on a GPU.
+
     def counts_for(tensors):
         params = [nn.Parameter(row) for row in torch.zeros(tensors, 4, device=device)]
         manager, launches, counts = stepped(params), [], []
