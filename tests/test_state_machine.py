@@ -46,8 +46,14 @@ class Twin:
     gradient: torch.Tensor | None = None
     touched: torch.Tensor | None = None
     allowed: torch.Tensor | None = None
+    allowed_for_gradient: bool = False  # If not, for the next one.
+
+    def forget_outdated_restriction(self):
+        if self.gradient is None and self.allowed_for_gradient:
+            self.allowed, self.allowed_for_gradient = None, False
 
     def resize(self, change):
+        self.allowed_for_gradient |= self.gradient is not None
         for name in "frozen_cells", "gradient", "touched", "allowed":
             if (held := getattr(self, name)) is not None:
                 setattr(self, name, change(held))
@@ -262,6 +268,7 @@ class Training(RuleBasedStateMachine):
         weights = self.random(stand_in[picked].shape)
         stand_in[picked].backward(weights)
         (param if index is None else part(param)[index]).backward(weights)
+        twin.forget_outdated_restriction()
         touched = twin.oracle.mask(... if type(param.grad) is torch.Tensor else picked)
         twin.gradient = stand_in.grad + (0 if twin.gradient is None else twin.gradient)
         twin.touched = touched if twin.touched is None else twin.touched | touched
@@ -272,6 +279,8 @@ class Training(RuleBasedStateMachine):
         name, _, twin, index = self.one(data, with_elements=True)
         if index is not None:
             self.manager.restrict(name, index)
+            twin.forget_outdated_restriction()
+            twin.allowed_for_gradient = twin.gradient is not None
             twin.allowed = twin.oracle.mask(index) | (
                 False if twin.allowed is None else twin.allowed
             )

@@ -23,8 +23,7 @@ from optimgr._state.cells import deepened
 
 def restrict(core: Core, target: Target, index: Index) -> None:
     for slot, region in _regions(core, target, index).items():
-        core.restrictions.setdefault(slot, []).append(region)
-        coverage.end_with_gradient(core.registry.tensors[slot], core.restrictions, slot)
+        coverage.restrict(core.registry.tensors[slot], core.restrictions, slot, region)
         core.registry.columns.regional[slot] = True
 
 

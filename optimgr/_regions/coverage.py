@@ -26,10 +26,18 @@ def of(gradient: Tensor) -> Region | None:
     return region
 
 
+def restrict(
+    parameter: Tensor, restrictions: dict[int, list[Region]], slot: int, region: Region
+) -> None:
+    if parameter.grad is None and gradient_hooks(parameter).pop(_RESTRICTED, None):
+        restrictions.pop(slot, None)  # They were for a gradient that has been discarded.
+    restrictions.setdefault(slot, []).append(region)
+    end_with_gradient(parameter, restrictions, slot)
+
+
 def end_with_gradient(parameter: Tensor, restrictions: dict[int, list[Region]], slot: int) -> None:
     """Drop `restrictions[slot]` once backward makes a gradient in the place of the present one."""
     if parameter.grad is None:
-        gradient_hooks(parameter).pop(_RESTRICTED, None)
         return
     gradient = weakref.ref(parameter.grad)
 

@@ -322,6 +322,22 @@ def test_a_restriction_ends_with_its_gradient(discard):
     oracle.check(manager, p)
 
 
+@pytest.mark.parametrize("between", ["restrict", "prune"])
+def test_nothing_revives_the_restriction_of_a_discarded_gradient(between):
+    manager, p, oracle = build("AdamW")
+    p.sum().backward()
+    manager.restrict(p, 0)
+    p.grad = None
+    if between == "restrict":
+        manager.restrict(p, 1)
+    else:
+        manager.prune(p, [0, 2]), oracle.prune([0, 2], 0)
+    p.sum().backward()
+    manager.step()
+    oracle.step(torch.ones_like(p), oracle.mask(1 if between == "restrict" else ...))
+    oracle.check(manager, p)
+
+
 @pytest.mark.parametrize("route", ["own", "keyword", "patched"])
 def test_the_optimizers_own_step_refuses_regions_that_its_closure_makes(route):
     first, p = params = make_params((2,), (4,))
