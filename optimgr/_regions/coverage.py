@@ -29,8 +29,9 @@ def of(gradient: Tensor) -> Region | None:
 def restrict(
     parameter: Tensor, restrictions: dict[int, list[Region]], slot: int, region: Region
 ) -> None:
-    if parameter.grad is None and gradient_hooks(parameter).pop(_RESTRICTED, None):
+    if parameter.grad is None and _RESTRICTED in gradient_hooks(parameter):
         restrictions.pop(slot, None)  # They were for a gradient that has been discarded.
+        del gradient_hooks(parameter)[_RESTRICTED]
     restrictions.setdefault(slot, []).append(region)
     end_with_gradient(parameter, restrictions, slot)
 
