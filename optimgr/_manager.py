@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
-from optimgr import _torch_private
 from optimgr._distributed import engine_for, looking, on_every_rank
+from optimgr._native import scaling
+from optimgr._native.optimizers import hook_tables
+from optimgr._native.tracing import never_compiled
 from optimgr._operations import (
     freezing,
     membership,
@@ -29,7 +31,7 @@ from optimgr._operations.placement import GroupRef
 from optimgr._operations.reporting import CompactionResult, Stats
 from optimgr._operations.resizing import verbs as resizing
 from optimgr._operations.snapshots import Snapshot
-from optimgr._operations.stepping import clipping, gradients, scaling, step
+from optimgr._operations.stepping import clipping, gradients, step
 from optimgr._operations.syncing import SyncResult
 from optimgr._operations.targets import Target
 from optimgr._regions.indexing import Index
@@ -76,7 +78,7 @@ class OptimizerManager(Optimizer):
         auto_compact: bool = True,
     ) -> None:
         # Optimizer.__init__ is left out: it would make global step hooks fire twice.
-        vars(self).update(_torch_private.hook_tables())
+        vars(self).update(hook_tables("state_dict", "load_state_dict"))
         engine = engine_for(optimizer, model)
         self._core = wrapping.wrap(
             optimizer,
@@ -242,7 +244,7 @@ class OptimizerManager(Optimizer):
 
     # Regions and sizes
 
-    @_torch_private.never_compiled
+    @never_compiled
     def restrict(self, target: Target, index: Index) -> None:
         """Make the next step touch only this region of these parameters, whatever their gradient.
 
@@ -299,7 +301,7 @@ class OptimizerManager(Optimizer):
 
     # Training
 
-    @_torch_private.never_compiled
+    @never_compiled
     def step(
         self, closure: Callable[[], Any] | None = None, *, only: "Target | None" = None
     ) -> Any:
@@ -309,13 +311,13 @@ class OptimizerManager(Optimizer):
             closure = core.engine.begin_step(core, closure)
         return step.step(core, closure, gradients.listed(core, only))
 
-    @_torch_private.never_compiled
+    @never_compiled
     def zero_grad(self, set_to_none: bool = True, *, only: "Target | None" = None) -> None:
         """Clear gradients, as torch does. With `only`, look at nothing else."""
         core = self._current
         gradients.clear(core, set_to_none, gradients.listed(core, only))
 
-    @_torch_private.never_compiled
+    @never_compiled
     def clip_grad_norm_(self, max_norm: float, norm_type: float | str = 2.0) -> Tensor:
         """Scale gradients as torch does, by the norm of exactly what the next step would use.
 
@@ -332,7 +334,7 @@ class OptimizerManager(Optimizer):
         core = self._current
         core.schedules.attach(scheduler, owners=(core.optimizer, self))
 
-    @_torch_private.never_compiled
+    @never_compiled
     def compact(self, *, max_bytes: int | None = None) -> CompactionResult:
         """Close the holes in state on its own device, moving at most `max_bytes`. No value changes.
 
@@ -362,7 +364,7 @@ class OptimizerManager(Optimizer):
         slots = targets.managed(core, targets.select(core, target))
         return len(slots) > 0 and bool(np.all(core.registry.frozen_now(slots)))
 
-    @_torch_private.never_compiled
+    @never_compiled
     def stats(self) -> Stats:
         """Counts, state memory, and which backend steps how many tensors and why."""
         return reporting.stats(self._current)
@@ -410,7 +412,7 @@ class OptimizerManager(Optimizer):
         saved = state_dict if saved is None else saved
         return loading.load(self._current, self, saved, strict=strict, by_position=by_position)
 
-    @_torch_private.never_compiled
+    @never_compiled
     def unwrap(self, *, force: bool = False) -> Optimizer:
         """Give back the plain optimizer, with ordinary state and none of the manager's hooks.
 
@@ -479,7 +481,7 @@ class OptimizerManager(Optimizer):
         return {"_core": self._core}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_torch_private.hook_tables(), _core=state["_core"])
+        vars(self).update(hook_tables("state_dict", "load_state_dict"), _core=state["_core"])
         if not self._core.unwrapped and not wrapping.is_managed(self._core.optimizer):
             wrapping.connect(self._core)
             self._core.run_on(engine_for(self._core.optimizer, self._core.model))

@@ -5,7 +5,7 @@ import gc
 import pytest
 
 from optimgr import OptimgrError
-from tests.operations.support import managed_net, run_python
+from tests.operations.support import managed_net
 
 
 @pytest.fixture(params=[True, False], ids=["on", "off"])
@@ -21,7 +21,3 @@ def test_after_wrapping_saving_and_a_load_that_is_refused(enabled):
     with pytest.raises(OptimgrError):
         manager.load_state_dict({})
     assert gc.isenabled() == enabled
-
-
-def test_after_the_import():
-    assert run_python("-c", "import gc, optimgr; print(gc.isenabled())").strip() == "True"

@@ -15,7 +15,8 @@ LAYERS = [
     ("_schemas",),
     ("_arena",),
     ("_kernels",),
-    ("_columns", "_collector", "_torch_private", "_errors"),
+    ("_native",),
+    ("_columns", "_collector", "_errors"),
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 

@@ -5,8 +5,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from optimgr._distributed.fsdp import units
 from optimgr._errors import ConflictError
+from optimgr._native import fsdp
 from optimgr._operations.core import Engine
 
 
@@ -18,12 +18,12 @@ def engine_for(optimizer: Optimizer, model: nn.Module | None) -> Engine | None:
         return None
     # Only now, so that a single process never loads them.
     from optimgr._distributed.ddp.engine import Replicated
-    from optimgr._distributed.fsdp.engine import Sharded
+    from optimgr._distributed.sharded import Sharded
 
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
     _check_served(optimizer, modules)
     wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
-    if model is not None and any(map(units.is_sharded, modules)):
+    if model is not None and any(map(fsdp.is_sharded, modules)):
         if wrappers:
             raise ConflictError(
                 "This model holds both DistributedDataParallel and fully_shard modules. Give "
@@ -43,7 +43,7 @@ def _check_served(optimizer: Optimizer, modules: list[nn.Module]) -> None:
         )
     kinds = {cls.__name__ for kind in set(map(type, modules)) for cls in kind.__mro__}
     tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
-    if "FullyShardedDataParallel" in kinds or any(map(units.is_flattened, tensors)):
+    if "FullyShardedDataParallel" in kinds or any(map(fsdp.is_flattened, tensors)):
         raise ConflictError(
             "FullyShardedDataParallel (FSDP1) joins parameters into flat ones, whose members "
             "cannot come, go or freeze on their own. Use fully_shard (FSDP2) instead."

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
+from optimgr._native.tracing import never_compiled
 from optimgr._operations.core import Core
-from optimgr._torch_private import never_compiled
 
 F = TypeVar("F", bound=Callable[..., Any])
 

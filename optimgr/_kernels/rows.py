@@ -12,7 +12,7 @@ from torch import Tensor
 
 from optimgr._columns import Ints
 from optimgr._kernels.layout import is_one_stretch
-from optimgr._torch_private import is_dispatch_watched
+from optimgr._native.tracing import is_dispatch_watched
 
 tuned: dict[torch.dtype, Any] = {}  # The CPU backend, for each dtype that it has compiled them for.
 

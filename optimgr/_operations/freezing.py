@@ -9,12 +9,12 @@ from torch import nn
 
 from optimgr._columns import Ints
 from optimgr._errors import InvalidValueError, suggest
+from optimgr._native.modules import NormLayer, peel
 from optimgr._operations import admission, membership, targets
 from optimgr._operations.core import Core
 from optimgr._operations.placement import GroupRef, Placement
 from optimgr._operations.targets import Selection, Target
 from optimgr._registry import model as tree
-from optimgr._torch_private import NormLayer, peel
 
 STATE_CHOICES = ("keep", "drop", "offload")
 

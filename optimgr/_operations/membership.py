@@ -125,7 +125,7 @@ def forget(core: Core, slots: Ints) -> None:
         tensor.grad = None
     admission.let_go(core, slots)
     core.store.drop(slots)
-    core.registry.withdraw(slots, core.store.probe)
+    core.registry.withdraw(slots)
     core.registry.evict(slots)
 
 
@@ -145,7 +145,7 @@ def relocate(core: Core, moves: list[tuple[GroupRecord, Ints]]) -> None:
         leaving = slots[registry.columns.group[slots] != record.key]
         if not len(leaving):
             continue
-        registry.withdraw(leaving, core.store.probe)
+        registry.withdraw(leaving)
         registry.append(leaving, record)
         registry.membership_changed = True
         for slot in leaving.tolist():

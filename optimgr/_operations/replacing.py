@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from optimgr._errors import InvalidValueError
 from optimgr._kernels.layout import Layout
+from optimgr._native.modules import NormLayer, own_parameters
 from optimgr._operations import admission, freezing, membership, targets
 from optimgr._operations.core import Core
 from optimgr._operations.placement import Placement
@@ -19,7 +20,6 @@ from optimgr._regions.indexing import Index
 from optimgr._registry import model as tree
 from optimgr._registry.names import SEARCH_LIMIT
 from optimgr._state.copies import StateCopy
-from optimgr._torch_private import NormLayer, own_parameters
 
 
 @attrs.frozen(eq=False)

@@ -4,11 +4,11 @@ import attrs
 import numpy as np
 from torch import Tensor, nn
 
+from optimgr._native.modules import NormLayer
 from optimgr._operations import admission, membership, replacing, surgery, targets
 from optimgr._operations.core import Core
 from optimgr._operations.placement import Placement
 from optimgr._registry import model as tree
-from optimgr._torch_private import NormLayer
 
 
 @attrs.frozen

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from optimgr._columns import Ints
 from optimgr._errors import InvalidTypeError, InvalidValueError, UnknownNameError, suggest
+from optimgr._native.modules import children, peel
 from optimgr._operations import surgery
 from optimgr._operations.core import Core
 from optimgr._registry import model as tree
 from optimgr._registry.groups import Group
-from optimgr._torch_private import children, peel
 
 Target: TypeAlias = "Tensor | nn.Module | Group | str | Iterable[Target]"
 

@@ -8,8 +8,8 @@ import weakref
 
 from torch import Tensor
 
+from optimgr._native.tensors import add_gradient_hook, gradient_hooks
 from optimgr._regions.geometry import Region
-from optimgr._torch_private import add_gradient_hook, gradient_hooks
 
 _NOTE = "_optimgr_covers"
 _RESTRICTED = "_optimgr_restricted"

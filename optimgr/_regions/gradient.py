@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from optimgr._errors import ConflictError
+from optimgr._native.tensors import sparse_entries, without_memory
+from optimgr._native.tracing import never_compiled
 from optimgr._regions.geometry import Cells, Piece, Window
 from optimgr._regions.merging import merged
-from optimgr._torch_private import never_compiled
 
 aten = torch.ops.aten
 
@@ -33,12 +34,11 @@ class RegionGradient(Tensor):
     """The gradient of parts of a parameter: it has its shape, but no memory of that size."""
 
     _sum: _Sum
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: type, like: Tensor, total: _Sum, **changes: Any) -> "RegionGradient":
         facts = {"strides": like.stride(), "dtype": like.dtype, "device": like.device, **changes}
-        gradient: RegionGradient = Tensor._make_wrapper_subclass(cls, like.shape, **facts)
+        gradient: RegionGradient = without_memory(cls, like.shape, **facts)
         gradient._sum = total
         return gradient
 
@@ -100,7 +100,7 @@ class RegionGradient(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
     ) -> Any:
-        handler = _HANDLERS.get(op.overloadpacket)
+        handler = _HANDLERS.get(op.overloadpacket.__name__)
         result = NotImplemented if handler is None else handler(op, *args, **(kwargs or {}))
         if result is NotImplemented:
             raise _unsupported(f"{op.overloadpacket.__name__} like this")
@@ -113,7 +113,7 @@ def pieces_of(gradient: Tensor) -> list[Piece]:
         return gradient.pieces
     if not gradient.is_sparse:
         return [Piece(Window.whole(gradient.shape), gradient.detach().to_dense())]
-    indices, values, shape = gradient._indices(), gradient._values(), gradient.shape
+    (indices, values), shape = sparse_entries(gradient), gradient.shape
     sizes = torch.tensor(shape[: len(indices)], device=indices.device)[:, None]
     if ((indices < 0) | (indices >= sizes)).any():  # torch does not check when it builds one.
         raise ConflictError(f"A sparse gradient has an index outside its shape, {tuple(shape)}.")
@@ -271,4 +271,4 @@ _SUPPORTED: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm norm": _norm,
     "_foreach_norm": _norm_each,
 }
-_HANDLERS = {getattr(aten, op): run for ops, run in _SUPPORTED.items() for op in ops.split()}
+_HANDLERS = {op: run for ops, run in _SUPPORTED.items() for op in ops.split()}

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError, OptimgrError
 from optimgr._kernels.layout import Layout
+from optimgr._native.tensors import run_own_gradient_hooks, version_of
+from optimgr._native.tracing import never_compiled
 from optimgr._regions.geometry import Cells, Piece, Window
 from optimgr._regions.gradient import RegionGradient, pieces_of
 from optimgr._regions.indexing import Index, pick
 from optimgr._regions.merging import summed
-from optimgr._torch_private import never_compiled, run_own_gradient_hooks, version_of
 
 _MARK = "_optimgr_has_parts"
 

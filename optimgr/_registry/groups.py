@@ -19,7 +19,7 @@ from optimgr._errors import (
 
 MEMBER_KEYS = ("params", "param_names")
 METADATA_KEY = "optimgr"  # In checkpoints only. In a live group it is left over from a stock load.
-_MOST_DELETIONS = 256  # Each shifts half the list; beyond this many, one pass over it is faster.
+_MOST_DELETIONS = 512  # Two shift half the list; beyond this many, one pass over it is faster.
 
 
 @attrs.define(eq=False)
@@ -56,26 +56,25 @@ class GroupRecord:
             self.options.setdefault("param_names", []).extend(names)
         return place
 
-    def withdraw(self, places: list[int], probe: Any | None) -> None:
+    def withdraw(self, places: list[int]) -> None:
         indices = sorted(map(self.index, places))
         for members in filter(None, map(self.options.get, MEMBER_KEYS)):
-            _delete(members, indices, probe if len(members) == self.size else None)
+            _delete(members, indices)
         self.size -= len(places)
         self.gaps += places
         self.gaps.sort()
 
 
-def _delete(members: list[Any], indices: list[int], probe: Any | None) -> None:
+def _delete(members: list[Any], indices: list[int]) -> None:
     """Delete at rising indices, in the quickest way there is."""
-    if probe and len(indices) > 1 and type(members) is list:
-        probe.delete(members, indices)
-    elif len(indices) <= _MOST_DELETIONS:
-        for index in reversed(indices):
-            del members[index]
-    else:
+    if len(indices) > _MOST_DELETIONS:
         kept = np.ones(len(members), np.bool_)
         kept[indices] = False
         members[:] = compress(members, kept.tolist())
+        return
+    for end in range(len(indices), 0, -2):  # Any two are a slice, and so share one shift.
+        first, last = indices[max(end - 2, 0)], indices[end - 1]
+        del members[first : last + 1 : last - first or 1]
 
 
 class Group:

@@ -5,9 +5,7 @@ from itertools import chain, islice
 
 from torch import Tensor, nn
 
-from optimgr._torch_private import children, own_parameters, peel
-
-_WRAPPER_STEPS = ("_orig_mod", "_checkpoint_wrapped_module")
+from optimgr._native.modules import WRAPPED_UNDER, children, own_parameters, peel
 
 
 def join(path: str, name: str) -> str:
@@ -17,7 +15,7 @@ def join(path: str, name: str) -> str:
 def spellings(name: str) -> Iterator[str]:
     """`name`, then what it may have been before wrappers added to it."""
     yield name
-    name = ".".join(step for step in name.split(".") if step not in _WRAPPER_STEPS)
+    name = ".".join(step for step in name.split(".") if step not in WRAPPED_UNDER)
     yield name
     while name.startswith("module."):
         yield (name := name.removeprefix("module."))

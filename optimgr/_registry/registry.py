@@ -183,11 +183,11 @@ class Registry:
         record.params, record.size, record.gaps = record.options["params"], len(slots), []
         self._seat(slots, record, 0)
 
-    def withdraw(self, slots: Ints, probe: Any | None) -> None:
+    def withdraw(self, slots: Ints) -> None:
         """Take slots out of their groups' lists."""
         for key, picked in split_by(self.columns.group[slots]):
             record = self.groups.by_key[key]
-            record.withdraw(self.columns.place[leaving := slots[picked]].tolist(), probe)
+            record.withdraw(self.columns.place[leaving := slots[picked]].tolist())
             self.columns.group[leaving] = 0
             if len(record.gaps) > 1024 + len(self) // 64:
                 members = np.flatnonzero(self.columns.group == key)

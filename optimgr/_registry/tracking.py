@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from optimgr._columns import Ints
+from optimgr._native.tensors import add_gradient_hook, body_of, gradient_hooks
 from optimgr._registry.registry import Registry
-from optimgr._torch_private import add_gradient_hook, body_of, gradient_hooks
 
 
 class _Pending:

@@ -1,7 +1,4 @@
-"""Keep learning-rate schedulers aligned while an optimizer's groups come and go.
-
-Everything that optimgr knows of schedulers' private attributes is in this package.
-"""
+"""Keep learning-rate schedulers aligned while an optimizer's groups come and go."""
 
 from optimgr._schedules.schedules import Schedules
 from optimgr._schedules.seat import SCHEDULER_KEYS, Seat

@@ -7,8 +7,11 @@ from typing import Any
 import attrs
 from torch.optim.lr_scheduler import LRScheduler
 
+from optimgr._native.schedulers import PRESENT_RATES
+
 _TORCH_LISTS = frozenset(
-    {"base_lrs", "max_lrs", "min_lrs", "base_momentums", "max_momentums", "lr_lambdas", "_last_lr"}
+    {"base_lrs", "max_lrs", "min_lrs", "base_momentums", "max_momentums", "lr_lambdas"}
+    | {PRESENT_RATES}
 )
 
 
@@ -50,7 +53,7 @@ def columns_of(scheduler: LRScheduler, groups: int) -> list[Column]:
 
 
 def _kind(scheduler: LRScheduler, name: str) -> Kind | None:
-    if name == "_last_lr":
+    if name == PRESENT_RATES:
         return Kind.PRESENT
     if name == "min_lrs" and getattr(scheduler, "default_min_lr", None) is not None:
         return Kind.SHARED

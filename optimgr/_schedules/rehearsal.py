@@ -1,9 +1,7 @@
 """Run copies of the schedulers on stand-in groups, to learn what they would have done."""
 
 import copy
-from bisect import bisect_right
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +13,7 @@ from torch.optim.lr_scheduler import (
     SequentialLR,
 )
 
+from optimgr._native import schedulers as native
 from optimgr._schedules.nesting import family
 from optimgr._schedules.seat import Group, Seat
 
@@ -22,16 +21,17 @@ from optimgr._schedules.seat import Group, Seat
 def in_charge(scheduler: LRScheduler) -> list[LRScheduler]:
     """The schedulers that set the rate by position when this one steps."""
     if isinstance(scheduler, SequentialLR):
-        turn = bisect_right(scheduler._milestones, scheduler.last_epoch)
-        return in_charge(scheduler._schedulers[turn])
-    if isinstance(scheduler, ChainedScheduler):
-        return [leaf for child in scheduler._schedulers for leaf in in_charge(child)]
+        inside = native.member_at(scheduler, scheduler.last_epoch)
+    else:
+        inside = native.members(scheduler) if isinstance(scheduler, ChainedScheduler) else []
+    if inside:
+        return [leaf for child in inside for leaf in in_charge(child)]
     return [] if isinstance(scheduler, ReduceLROnPlateau) else [scheduler]
 
 
 def steps_taken(scheduler: LRScheduler) -> int:
-    if isinstance(scheduler, ChainedScheduler):
-        return steps_taken(scheduler._schedulers[0])
+    if isinstance(scheduler, ChainedScheduler) and (inside := native.members(scheduler)):
+        return steps_taken(inside[0])
     return int(getattr(scheduler, "last_epoch", 0))
 
 
@@ -43,13 +43,8 @@ class Rehearsal:
             {"params": [], **{key: _plain(value) for key, value in seat.options.items()}}
             for seat in seats
         ]
-        # The two flags tell torch that steps come in the right order, so that it does not warn.
-        optimizer = SimpleNamespace(
-            param_groups=self.groups,
-            defaults=roots[0].optimizer.defaults,
-            step=SimpleNamespace(_wrapped_by_lr_sched=True),
-            _opt_called=True,
-        )
+        defaults = roots[0].optimizer.defaults
+        optimizer = native.quiet_optimizer(param_groups=self.groups, defaults=defaults)
         originals = family(roots)
         self._copies: dict[int, Any] = {id(each): object.__new__(type(each)) for each in originals}
         for original in originals:
@@ -63,18 +58,16 @@ class Rehearsal:
 
     def next_rates(self, scheduler: LRScheduler) -> list[float]:
         """What `scheduler` makes of the groups' rates at its present position."""
-        double = self._copies[id(scheduler)]
-        double._get_lr_called_within_step = True
-        return [float(rate) for rate in double.get_lr()]
+        return native.next_rates(self._copies[id(scheduler)])
 
     def formula(self, scheduler: LRScheduler) -> list[Group] | None:
         """The groups as `scheduler` alone would have them now, if that needs no history."""
         rates = self.next_rates(scheduler)
         self._set_rates([2 * group["lr"] + 1 for group in self.groups])
         if self.next_rates(scheduler) != rates:
-            if not hasattr(scheduler, "_get_closed_form_lr"):
+            if (closed := native.closed_form_rates(self._copies[id(scheduler)])) is None:
                 return None
-            rates = self._copies[id(scheduler)]._get_closed_form_lr()
+            rates = closed
         self._set_rates(rates)
         return self.groups
 
@@ -95,18 +88,18 @@ class Rehearsal:
     def _rewind(self, double: Any) -> None:
         """Do again what the constructor did to the position and to the groups."""
         if isinstance(double, SequentialLR | ChainedScheduler):
-            for child in double._schedulers:
+            for child in native.members(double):
                 self._rewind(child)
             if isinstance(double, SequentialLR):
                 double.last_epoch = 0
                 self._start_over()
                 double.recursive_undo()
-                double._schedulers[bisect_right(double._milestones, 0)]._initial_step()
+                native.take_initial_step(*native.member_at(double, 0))
             return
         double.last_epoch = -1
         if isinstance(double, CosineAnnealingWarmRestarts):
             double.T_cur, double.T_i = -1, double.T_0
-        double._initial_step()
+        native.take_initial_step(double)
 
     def _start_over(self) -> None:
         self._set_rates([group["initial_lr"] for group in self.groups])

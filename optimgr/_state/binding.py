@@ -10,11 +10,11 @@ from torch import Tensor
 from optimgr._columns import Ints
 from optimgr._errors import ConflictError
 from optimgr._kernels.tables import COUNT, FRESH, STATE, STEP
+from optimgr._native.tensors import increment_versions
 from optimgr._schemas import Schema
 from optimgr._state import counting, entries
 from optimgr._state.packing import HAS, Entry
 from optimgr._state.store import StateStore
-from optimgr._torch_private import increment_each
 
 
 @contextmanager
@@ -53,7 +53,7 @@ def lacking(store: StateStore, slot: int) -> Entry:
 def plane_addresses(store: StateStore, entry: Entry) -> list[int]:
     """Where the planes of loose state lie. They count as written to from now on."""
     planes = [entry.get(plane.key) for plane in store.schema.planes]
-    increment_each([plane for plane in planes if plane is not None])
+    increment_versions([plane for plane in planes if plane is not None])
     addresses = [0 if plane is None else plane.data_ptr() for plane in planes]
     return addresses + [0] * (COUNT - STATE - len(addresses))
 
@@ -104,7 +104,7 @@ def _loose(store: StateStore, slots: Ints, needed: Ints, spans: Ints, at: Ints) 
     counts = [_steps_taken(schema, entry) + 1 for entry in held]
     spans[STATE:COUNT, at], spans[STEP, at] = 0, counts
     spans[STATE + rows, at[owners]] = addresses
-    increment_each(planes)
+    increment_versions(planes)
     yield
     for i, change in changes.items():
         held[i] = store.update(listed[i], change)

@@ -4,12 +4,11 @@ A fused optimizer keeps each count on its parameter's device. What was last writ
 remembered with the tensor's version, which any other write changes.
 """
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from optimgr._native.tensors import add_to_each, version_of
 from optimgr._state.packing import Entry
-from optimgr._torch_private import version_of
 
 _written = WeakTensorKeyDictionary()
 
@@ -18,7 +17,7 @@ def steps_in(entry: Entry) -> int:
     step = entry.get("step", 0)
     if isinstance(step, Tensor) and not step.is_cpu:
         version, count = _written.get(step, (None, 0))
-        if version == version_of(step):
+        if version and version == version_of(step):
             return int(count)
     return int(step)
 
@@ -26,7 +25,7 @@ def steps_in(entry: Entry) -> int:
 def tick(entries: list[Entry], counts: list[int]) -> None:
     """Add one to each entry's count, which makes it the matching one of `counts`."""
     if tensors := [entry["step"] for entry in entries if isinstance(entry["step"], Tensor)]:
-        torch._foreach_add_(tensors, 1)
+        add_to_each(tensors, 1)
     for entry, count in zip(entries, counts, strict=True):
         if not isinstance(step := entry["step"], Tensor):
             entry["step"] += 1

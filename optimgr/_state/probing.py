@@ -15,7 +15,7 @@ from optimgr._registry.registry import Slots
 def load() -> Any | None:
     """None if it cannot run here. Python makes the same checks, so there is nothing to warn of."""
     try:
-        probe = importlib.import_module("optimgr._kernels.cpu.looking")
+        probe = importlib.import_module("optimgr._kernels.cpu.probe")
         probe.prepare(Slots().rows, Layouts().rows, Blocks().rows, Chunks().rows)
     except Exception:  # A compiler can fail in any way.
         return None

@@ -14,6 +14,7 @@ from optimgr._columns import Ints, split_by
 from optimgr._errors import warn
 from optimgr._kernels.backends import Backends
 from optimgr._kernels.layout import Layout
+from optimgr._native.tensors import is_unobserved
 from optimgr._registry.registry import Registry
 from optimgr._schemas import Schema, new_step, schema_for
 from optimgr._state import entries, probing
@@ -22,7 +23,6 @@ from optimgr._state.copies import StateCopy
 from optimgr._state.gathering import Gatherer
 from optimgr._state.mapping import StateMapping
 from optimgr._state.packing import Entry, Packer
-from optimgr._torch_private import is_unobserved
 
 _PACKED_AT_ONCE = 4096  # Entries are let go batch by batch, so state is never held twice.
 

@@ -8,10 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from optimgr._kernels.layout import Layout
+from optimgr._native.tensors import is_unobserved
 from optimgr._state import entries
 from optimgr._state.packing import Entry
 from optimgr._state.store import StateStore
-from optimgr._torch_private import is_unobserved
 
 # One forgotten loan pins its whole chunk, so a call that frees much must look at many.
 _RECALLS_PER_CALL, _RECALLS_PER_DROP = 64, 8

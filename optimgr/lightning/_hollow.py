@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from optimgr._manager import OptimizerManager
+from optimgr._native.modules import bare_module, children, own_parameters, peel
 from optimgr._operations import options as opts
 from optimgr._operations.core import Core
 from optimgr._schemas import register_optimizer
-from optimgr._torch_private import children, own_parameters, peel
 
 
 def hollow_copies(managers: Sequence[OptimizerManager]) -> list[OptimizerManager]:
@@ -57,11 +57,13 @@ class _Copier:
     def _module(self, module: nn.Module) -> nn.Module:
         module = peel(module)
         if module not in self._modules:
-            copy = self._modules[module] = nn.Module()
+            tensors: dict[str, nn.Parameter | None] = {}
+            inside: dict[str, nn.Module | None] = {}
+            self._modules[module] = bare_module(tensors, inside)
             for name, tensor in own_parameters(module).items():
-                own_parameters(copy)[name] = None if tensor is None else self._tensor(tensor)
+                tensors[name] = None if tensor is None else self._tensor(tensor)
             for name, child in children(module).items():
-                children(copy)[name] = None if child is None else self._module(child)
+                inside[name] = None if child is None else self._module(child)
         return self._modules[module]
 
     def _tensor(self, tensor: Tensor) -> nn.Parameter:

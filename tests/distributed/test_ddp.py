@@ -14,7 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from optimgr import OptimizerManager, detached
-from optimgr._distributed.ddp import reducer
+from optimgr._native import reducer
 from tests.distributed.pool import on_ranks
 from tests.distributed.twins import Chain, Twins, adamw, assert_equal_on_all_ranks, linear, randn
 from tests.oracle import assert_same, assert_trained_alike

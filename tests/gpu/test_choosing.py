@@ -13,8 +13,8 @@ from optimgr._kernels.backends import Backends
 from optimgr._kernels.gpu import backend as gpu
 from optimgr._kernels.gpu import constants, transfer
 from optimgr._kernels.tables import Lane
+from optimgr._native.symbols import dlpack_describer
 from optimgr._registry import layouts
-from optimgr._torch_private import dlpack_describer
 from tests.gpu.cases import managed, pair, params_on
 from tests.oracle import assert_trained_alike, make_params, train
 

@@ -6,13 +6,13 @@ import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 from torch import optim
 
-from optimgr import OptimizerManager, _torch_private
-from optimgr._kernels.cpu import backend, looking, team
+from optimgr import OptimizerManager
+from optimgr._kernels.cpu import backend, team
+from optimgr._native import objects, symbols
 from optimgr._state import probing
 from tests.operations.support import refused, run_python, threads
 from tests.oracle import assert_trained_alike, give_gradients, make_params, train, twins_of
@@ -160,8 +160,8 @@ def test_the_number_of_threads_changes_no_bit():
 
 def test_without_the_dlpack_probe_layouts_are_still_checked(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", None, raising=False)
-    assert _torch_private.dlpack_describer() == 0
-    monkeypatch.setattr(looking, "_CONSTANTS", np.zeros_like(looking._CONSTANTS))
+    assert symbols.dlpack_describer() == 0
+    monkeypatch.setattr(objects, "ARE_READABLE", False)
     monkeypatch.setattr(probing, "load", functools.cache(probing.load.__wrapped__))
     assert probing.load() is None
     manager, params, stock, twins = paired()

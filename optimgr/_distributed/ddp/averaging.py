@@ -11,12 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from optimgr._distributed.ddp import reducer, regions
-from optimgr._torch_private import (
-    add_gradient_hook,
-    gradient_hooks,
-    run_own_gradient_hooks,
-)
+from optimgr._distributed.ddp import regions
+from optimgr._native import reducer
+from optimgr._native.tensors import add_gradient_hook, gradient_hooks, run_own_gradient_hooks
 
 
 class Averager:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optimgr._distributed.groups import broadcast_together
+from optimgr._native.process_groups import broadcast_together
 
 _ALIGNMENT = 16  # The widest dtype's size, so that any can be read where it lies.
 

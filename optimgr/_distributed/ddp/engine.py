@@ -6,10 +6,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from optimgr._distributed.agreement import agree
 from optimgr._distributed.calls import Call
-from optimgr._distributed.ddp import reducer, regions
+from optimgr._distributed.ddp import regions
 from optimgr._distributed.ddp.replica import Replica
 from optimgr._distributed.lockstep import Lockstep
 from optimgr._errors import ConflictError, warn
+from optimgr._native import reducer
 from optimgr._operations import surgery
 from optimgr._operations.core import Core
 

@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from optimgr._distributed.agreement import agree
-from optimgr._distributed.ddp import collectives, reducer
+from optimgr._distributed.ddp import collectives
 from optimgr._distributed.ddp.averaging import Averager
 from optimgr._errors import ConflictError
+from optimgr._native import reducer
+from optimgr._native.tensors import run_own_gradient_hooks
+from optimgr._native.tracing import never_compiled
 from optimgr._regions import parts
-from optimgr._torch_private import never_compiled, run_own_gradient_hooks
 
 _PARTS_EVERYWHERE = (
     "Every rank must make the same lifecycle calls, and take its first part of a parameter in the "

@@ -5,7 +5,9 @@ from typing import Any
 import numba
 import numpy as np
 
-from optimgr._kernels.cpu.compiler import (
+from optimgr._kernels.cpu.sorting import order_of
+from optimgr._kernels.cpu.team import shared
+from optimgr._native.compiler import (
     copy_bytes,
     kernel,
     parallel_kernel,
@@ -13,8 +15,6 @@ from optimgr._kernels.cpu.compiler import (
     prefetch,
     size_of,
 )
-from optimgr._kernels.cpu.sorting import order_of
-from optimgr._kernels.cpu.team import shared
 
 _LOOKAHEAD = 16  # Rows.
 _GRAIN = 512  # Rows per thread.

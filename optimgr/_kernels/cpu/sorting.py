@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from optimgr._kernels.cpu.compiler import called
+from optimgr._native.compiler import called
 
 _WIDEST_DIGIT = 11  # Bits. Its counts stay in the first-level cache.
 

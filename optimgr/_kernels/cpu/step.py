@@ -16,7 +16,9 @@ from numba import types
 from numba.extending import overload
 
 from optimgr._kernels import tables
-from optimgr._kernels.cpu.compiler import (
+from optimgr._kernels.cpu.team import shared
+from optimgr._kernels.tables import CLOCK, COUNT, FRESH, GRAD, GROUP, PARAM, REPEAT, STATE, STEP
+from optimgr._native.compiler import (
     SETTINGS,
     cast,
     inlined,
@@ -25,8 +27,6 @@ from optimgr._kernels.cpu.compiler import (
     prefetch,
     size_of,
 )
-from optimgr._kernels.cpu.team import shared
-from optimgr._kernels.tables import CLOCK, COUNT, FRESH, GRAD, GROUP, PARAM, REPEAT, STATE, STEP
 
 _GRAIN = 16_384  # Numbers per thread, below which waking it costs more than it saves.
 _LINE = 64  # Bytes in a cache line.

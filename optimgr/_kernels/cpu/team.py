@@ -19,8 +19,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from optimgr._kernels.backends import IMPORTED_IN
-from optimgr._kernels.cpu.compiler import BYTES, called
-from optimgr._torch_private import openmp_fork
+from optimgr._native.compiler import BYTES, called
+from optimgr._native.symbols import openmp_fork
 
 _SHARES_PER_THREAD = 4  # So that a thread that starts late or runs slowly holds nobody up.
 _INT = ir.IntType(32)

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from optimgr._kernels.cpu.compiler import cast, kernel, pointer, prefetch
 from optimgr._kernels.tables import CLOCK, COUNT, REPEAT
+from optimgr._native.compiler import cast, kernel, pointer, prefetch
 
 _LOOKAHEAD = 16
 

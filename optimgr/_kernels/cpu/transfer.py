@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from optimgr._kernels.cpu.compiler import (
+from optimgr._kernels.cpu.team import shared
+from optimgr._native.compiler import (
     copy_bytes,
     fence,
     parallel_kernel,
     prefetch,
     stream_16_bytes,
 )
-from optimgr._kernels.cpu.team import shared
 
 _LOOKAHEAD = 3
 _GRAIN = 256 << 10  # Bytes per thread, below which waking it costs more than it saves.

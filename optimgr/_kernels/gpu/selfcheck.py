@@ -12,7 +12,7 @@ from torch import Tensor, optim
 
 from optimgr._kernels import tables
 from optimgr._kernels.tables import Backend, Lane, Transfer
-from optimgr._torch_private import step_without_hooks
+from optimgr._native.optimizers import step_without_hooks
 
 
 class MismatchError(Exception):

@@ -5,8 +5,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from optimgr._errors import warn
+from optimgr._native.optimizers import registered_hooks
 from optimgr._registry.groups import METADATA_KEY
-from optimgr._torch_private import registered_hooks
 
 
 def overrides(optimizer: Optimizer, method: str) -> bool:

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError
 from optimgr._kernels.layout import PLAIN_TYPES
+from optimgr._native.modules import own_parameters
 from optimgr._operations.resizing.owners import refit
 from optimgr._operations.resizing.storage import resize_in_place
 from optimgr._registry import model as tree
-from optimgr._torch_private import own_parameters
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
+from optimgr._native.modules import NormLayer
 from optimgr._operations.resizing.splice import Splice
-from optimgr._torch_private import NormLayer
 
 _CONVOLUTIONS = (
     nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d

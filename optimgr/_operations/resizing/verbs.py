@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from optimgr._errors import InvalidTypeError, InvalidValueError, OutOfRangeError
+from optimgr._native.modules import own_parameters
 from optimgr._operations import regions, targets
 from optimgr._operations.core import Core
 from optimgr._operations.resizing import owners
@@ -24,7 +25,6 @@ from optimgr._registry import model as tree
 from optimgr._state import clocking, entries
 from optimgr._state.cells import Clocks
 from optimgr._state.copies import StateCopy
-from optimgr._torch_private import own_parameters
 
 
 @attrs.frozen(eq=False)

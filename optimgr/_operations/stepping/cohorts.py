@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from optimgr._errors import ConflictError
+from optimgr._native.optimizers import step_without_hooks
 from optimgr._operations import options
 from optimgr._operations.core import Core
 from optimgr._operations.stepping import delegating
@@ -20,7 +21,6 @@ from optimgr._regions.geometry import Cells, Piece
 from optimgr._state import clocking, entries
 from optimgr._state.cells import Clocks
 from optimgr._state.packing import Entry
-from optimgr._torch_private import step_without_hooks
 
 
 @attrs.frozen(eq=False)

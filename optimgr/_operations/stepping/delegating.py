@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from optimgr._columns import Ints, split_by
+from optimgr._native.optimizers import step_without_hooks
 from optimgr._operations.core import Core
 from optimgr._operations.stepping.gradients import Found
 from optimgr._registry.groups import MEMBER_KEYS
-from optimgr._torch_private import step_without_hooks
 
 
 def step(core: Core, found: Found) -> Any:

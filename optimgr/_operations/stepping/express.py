@@ -22,10 +22,10 @@ def step(core: Core, candidates: Ints) -> bool:
     core.backends.notice_capture()
     options, needed = dense.read_options(core)
     tables = registry.columns.rows, registry.layouts.rows, *store.packer.arena.tables
-    tensors, grads, spans, slots, index, lacking, doubtful = probe.survey(
+    tensors, grads, spans, slots, unusual, index, lacking, doubtful = probe.survey(
         registry.tensors, candidates, needed, *tables
     )
-    if (lane := registry.layouts.lanes[index]) is None:
+    if len(unusual) or (lane := registry.layouts.lanes[index]) is None:
         return False
     if (backend := core.backends.get(lane)) is None:
         return False

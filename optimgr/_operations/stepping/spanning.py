@@ -10,11 +10,11 @@ from torch import Tensor
 from optimgr._columns import Ints
 from optimgr._kernels.layout import is_one_stretch
 from optimgr._kernels.tables import CLOCK, COUNT, FIELDS, GRAD, PARAM, REPEAT, STATE
+from optimgr._native.tensors import increment_versions
 from optimgr._operations.core import Core
 from optimgr._operations.stepping import dense
 from optimgr._regions.geometry import Piece, Region, Window
 from optimgr._state import binding, clocking
-from optimgr._torch_private import increment_each
 
 _SPANS_AT_ONCE = 1 << 17  # Keeps the table at some megabytes, however ragged a region is.
 _SHORT_SPAN = 32  # Elements. Neighbouring cells smaller than this are worth joining.
@@ -45,7 +45,7 @@ def plan(core: Core, slot: int, pieces: list[Piece]) -> Callable[[], None] | Non
             if stateful:
                 oldest = max(oldest, backend.tick(spans, ticks))
             backend.step(spans, options, lane, clocked=True)
-        increment_each([tensor])
+        increment_versions([tensor])
         if stateful and not core.schema.counts_steps:
             for piece in pieces:
                 piece.region.write(ticks, 1)

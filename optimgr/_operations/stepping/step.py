@@ -10,6 +10,12 @@ import torch
 from torch.optim import Optimizer
 
 from optimgr._errors import ConflictError
+from optimgr._native.optimizers import (
+    STEPPED,
+    has_patched_step,
+    is_step_watched,
+    step_without_hooks,
+)
 from optimgr._operations import freezing, surgery
 from optimgr._operations.core import Closure, Core
 from optimgr._operations.stepping import (
@@ -25,13 +31,6 @@ from optimgr._operations.stepping import (
 from optimgr._operations.stepping.gradients import Found
 from optimgr._regions.gradient import RegionGradient
 from optimgr._state.binding import bound
-from optimgr._torch_private import (
-    has_patched_step,
-    is_step_watched,
-    note_stepped,
-    step_without_hooks,
-    with_step_hooks,
-)
 
 Only = list[torch.Tensor] | None
 _MANY = 1000  # Tensors. Python checks that many in 2 ms, and the probe takes 400 to load.
@@ -44,7 +43,7 @@ def step(core: Core, closure: Closure | None, only: Only) -> Any:
     def body(_: Optimizer, closure: Closure | None = None) -> Any:
         return _step(surgery.catch_up(core), closure, only)
 
-    note_stepped(core.optimizer)
+    vars(core.optimizer)[STEPPED] = True
     args = () if closure is None else (closure,)
     # A patch calls the optimizer's own step, so all of the work has to go that way.
     patched = has_patched_step(core.optimizer) and not core.stepping
@@ -55,8 +54,8 @@ def step(core: Core, closure: Closure | None, only: Only) -> Any:
         if patched:
             slots = None if only is None else core.registry.slots_of(only)
             return delegating.step_through(core, core.optimizer.step, closure, slots)
-        if is_step_watched(core.optimizer, ours=1):
-            return with_step_hooks(body)(core.optimizer, *args)
+        if is_step_watched(core.optimizer):
+            return Optimizer.profile_hook_step(body)(core.optimizer, *args)
         return _step(core, closure, only)
     finally:
         core.stepping = False

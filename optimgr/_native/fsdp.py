@@ -6,9 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from optimgr._native import require
+from optimgr._native.modules import shown_instead
+
 
 def is_sharded(module: nn.Module) -> bool:
-    return hasattr(type(module), "_get_fsdp_state")
+    return any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__)  # Slow to import.
 
 
 def is_flattened(tensor: Tensor) -> bool:
@@ -19,10 +22,12 @@ def is_flattened(tensor: Tensor) -> bool:
 def of(model: nn.Module) -> list[Any]:
     found = {}
     for module in filter(is_sharded, model.modules()):
+        require("fully_shard", module, "_get_fsdp_state")
         state = module._get_fsdp_state()  # type: ignore[operator]
         several = getattr(state, "_fsdp_param_groups", None)
         for unit in [state._fsdp_param_group] if several is None else several:
             if unit is not None:
+                require("fully_shard", unit, "fsdp_params _training_state _init_mp_dtypes")
                 found[id(unit)] = unit
     return list(found.values())
 
@@ -37,17 +42,18 @@ def is_running(unit: Any) -> bool:
 
 @contextmanager
 def showing_shards(model: nn.Module) -> Iterator[None]:
-    """After a forward pass the model may hold gathered copies. This frees none of them."""
-    members = [member for unit in of(model) if not unit.is_sharded for member in unit.fsdp_params]
-    places = [member._module_info for member in members]
-    shown = [getattr(place.module, place.param_name) for place in places]
+    """After a forward pass the model may hold gathered copies. This thread sees past them."""
+    shown: dict[nn.Module, dict[str, nn.Parameter]] = {}
+    for member in (member for unit in of(model) for member in unit.fsdp_params):
+        place = member._module_info
+        shared = zip(place.shared_modules, place.shared_param_names, strict=True)
+        for module, name in (place.module, place.param_name), *shared:
+            shown.setdefault(module, {})[name] = member.sharded_param
+    token = shown_instead.set(shown)
     try:
-        for member in members:
-            member._setattr_on_modules(member.sharded_param)
         yield
     finally:
-        for member, tensor in zip(members, shown, strict=True):
-            member._setattr_on_modules(tensor)
+        shown_instead.reset(token)
 
 
 def refresh_dtypes(unit: Any) -> None:

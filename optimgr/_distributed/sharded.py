@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from optimgr._distributed.calls import Call
-from optimgr._distributed.fsdp import units
 from optimgr._distributed.lockstep import Lockstep
 from optimgr._errors import ConflictError
+from optimgr._native import fsdp
 from optimgr._operations import admission, surgery
 from optimgr._operations.core import Core
 from optimgr._regions import parts
@@ -31,7 +31,7 @@ _NO_REGIONS = (
 
 class Sharded(Lockstep):
     def __init__(self, model: nn.Module) -> None:
-        shards: list[Any] = [shard for unit in units.of(model) for shard in units.shards(unit)]
+        shards: list[Any] = [shard for unit in fsdp.of(model) for shard in fsdp.shards(unit)]
         super().__init__(shards[0].device_mesh.get_all_groups() if shards else [])
         self._model = model
         self._known = set(shards)
@@ -43,15 +43,15 @@ class Sharded(Lockstep):
             raise ConflictError(_NO_REGIONS)
 
     def look(self, core: Core, act: Callable[[], T]) -> T:
-        with units.showing_shards(self._model):
+        with fsdp.showing_shards(self._model):
             return super().look(core, act)
 
     def note_restriction(self, core: Core) -> None:
         raise ConflictError(_NO_REGIONS)
 
     def _prepare(self) -> None:
-        found = units.of(self._model)
-        if any(map(units.is_running, found)):
+        found = fsdp.of(self._model)
+        if any(map(fsdp.is_running, found)):
             raise ConflictError(
                 "fully_shard has gathered parameters for a pass that is still running. Make "
                 "lifecycle calls outside forward() and backward()."
@@ -78,8 +78,8 @@ class Sharded(Lockstep):
                 )
 
     def _follow(self, core: Core, call: Call) -> None:
-        for unit in units.of(self._model):
-            units.refresh_dtypes(unit)
+        for unit in fsdp.of(self._model):
+            fsdp.refresh_dtypes(unit)
         tensors = [p for p in surgery.roster(core)[1] if hasattr(p, "device_mesh")]
         for tensor in tensors:
             if tensor not in self._known:

@@ -7,14 +7,25 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import distributed
 
 from optimgr._errors import ConflictError
+from optimgr._native import require
 
 BEFORE_FORWARD, AFTER_FORWARD = "_pre_forward", "_post_forward"
+_IN_TORCH = """
+    nn.parallel.distributed._find_tensors autograd.Variable._execution_engine
+    distributed._broadcast_coalesced
+"""
+_IN_WRAPPER = """
+    _pre_forward _post_forward _delay_all_reduce_params _use_python_reducer _module_parameters
+    _get_ddp_logging_data _assign_modules_buffers _join_config _remove_autograd_hooks
+    _has_rebuilt_buckets _ddp_init_helper _set_static_graph _comm_hooks _register_builtin_comm_hook
+"""
 
 
 def check_rebuildable(ddp: Any) -> None:
+    require("DistributedDataParallel", torch, _IN_TORCH)
+    require("DistributedDataParallel", ddp, _IN_WRAPPER)
     for feature, in_use in {
         "mixed_precision=": ddp.mixed_precision is not None,
         "delay_all_reduce_named_params=": bool(ddp._delay_all_reduce_params),
@@ -65,7 +76,7 @@ def has_uneven_inputs(ddp: Any) -> bool:
 
 
 def tensors_in(output: Any) -> list[Tensor]:
-    return list(distributed._find_tensors(output))
+    return list(nn.parallel.distributed._find_tensors(output))
 
 
 def accumulator_of(tensor: Tensor) -> Any:

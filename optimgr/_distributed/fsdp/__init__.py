@@ -1,1 +1,0 @@
-"""FSDP2, which `fully_shard` applies."""

@@ -1,0 +1,65 @@
+"""An optimizer's hooks, and the marks that schedulers leave on it."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.optim import Optimizer
+
+from optimgr._native import private
+
+Hook = Callable[..., Any]
+
+STEPPED = "_opt_called"  # Schedulers warn if they are stepped before an optimizer has this.
+_STEP_TABLES = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_UNKNOWN = {0: None, 1: None}  # A table that has moved counts as full: torch then runs the hooks.
+_MODULE = Optimizer.step.__globals__
+_GLOBAL_PRE = _MODULE.get("_global_optimizer_pre_hooks", _UNKNOWN)
+_GLOBAL_POST = _MODULE.get("_global_optimizer_post_hooks", _UNKNOWN)
+_is_profiled = private("autograd._profiler_enabled", lambda: True)
+
+
+def step_without_hooks(optimizer: Optimizer, *args: Any) -> Any:
+    """Run the optimizer's own arithmetic. The caller has fired, or will fire, its step hooks."""
+    step: Any = type(optimizer).step
+    return (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, *args)
+
+
+def has_patched_step(optimizer: Optimizer) -> bool:
+    """Whether someone other than a scheduler, which only takes note, has replaced its `step`."""
+    step = vars(optimizer).get("step")
+    return step is not None and not (
+        hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step
+    )
+
+
+def is_step_watched(optimizer: Optimizer) -> bool:
+    """Whether a profiler is on, or there are step hooks besides the manager's one pre-hook."""
+    held, (before, after) = vars(optimizer), _STEP_TABLES
+    own = len(held.get(before, _UNKNOWN)) > 1 or held.get(after, _UNKNOWN)
+    return bool(own or _GLOBAL_PRE or _GLOBAL_POST or _is_profiled())
+
+
+@contextmanager
+def step_hooks_wrapped(optimizer: Optimizer, wrap: Callable[[Hook], Hook]) -> Iterator[None]:
+    """For a subclass, which fires them once more when it calls its parent's `step`."""
+    tables = [(table, dict(table)) for table in map(vars(optimizer).get, _STEP_TABLES) if table]
+    try:
+        for table, hooks in tables:
+            table.update({key: wrap(hook) for key, hook in hooks.items()})
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update({key: hook for key, hook in hooks.items() if key in table})
+
+
+def hook_tables(*calls: str) -> dict[str, OrderedDict[int, Hook]]:
+    """Empty ones, as `Optimizer.__init__` makes them for `register_<call>_pre_hook` and so on."""
+    moments = ("pre", "post")
+    return {f"_optimizer_{call}_{when}_hooks": OrderedDict() for call in calls for when in moments}
+
+
+def registered_hooks(optimizer: Optimizer, kind: str) -> list[Hook]:
+    """The hooks of one `kind`, such as `"state_dict_pre"`."""
+    return list(getattr(optimizer, f"_optimizer_{kind}_hooks", {}).values())

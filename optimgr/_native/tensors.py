@@ -1,0 +1,124 @@
+"""Tensors' gradient hooks, versions and holders."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from optimgr._native import private, require
+
+Hook = Callable[[Tensor], None]
+
+_HAS_HOOK_TABLE = hasattr(Tensor, "_post_accumulate_grad_hooks")
+_own_tables = WeakTensorKeyDictionary()  # Where it has none, each behind one public hook.
+_graph_task = private("_C._current_graph_task_id", lambda: 0)
+
+# Of a list of tensors. The private one has no Python around it.
+increment_versions = private("_C._increment_version", torch.autograd.graph.increment_version)
+# The address of a tensor's C++ object, which `swap_tensors` changes.
+body_of: Callable[[Tensor], int] = private("Tensor._cdata.__get__", Tensor.data_ptr)
+_version = private("Tensor._version.__get__", lambda _: 0)
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor was changed in place, or 0 if that is not known."""
+    return 0 if tensor.is_inference() else int(_version(tensor))
+
+
+def add_to_each(tensors: list[Tensor], number: int) -> None:
+    if add := private("_foreach_add_"):
+        add(tensors, number)
+    else:
+        for tensor in tensors:
+            tensor.add_(number)
+
+
+def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a sparse tensor. The public way would first sum and sort them."""
+    if hasattr(Tensor, "_indices") and hasattr(Tensor, "_values"):
+        return tensor._indices(), tensor._values()
+    tensor = tensor.detach().coalesce()
+    return tensor.indices(), tensor.values()
+
+
+def without_memory(cls: type, shape: torch.Size, **facts: Any) -> Any:
+    """An instance of a subclass of `Tensor` that has a shape and no storage."""
+    if not hasattr(Tensor, "_make_wrapper_subclass"):
+        require("parts", Tensor, "_make_wrapper_subclass")
+    return Tensor._make_wrapper_subclass(cls, shape, **facts)
+
+
+def may_be_in_backward() -> bool:
+    """Whether this thread is running a backward pass, for its own sake or another's."""
+    return bool(_graph_task() != -1)
+
+
+# Hooks that run once `tensor.grad` has been accumulated
+
+
+def add_gradient_hook(tensor: Tensor, key: Hashable, hook: Hook) -> None:
+    """It needs no handle, also takes a frozen tensor, and runs before hooks that might step."""
+    hooks = gradient_hooks(tensor)
+    if _HAS_HOOK_TABLE:
+        if tensor._post_accumulate_grad_hooks is None:
+            hooks = OrderedDict()  # torch's handles refer to it weakly.
+        # Assigned even if it is there already, because `swap_tensors` unbinds it from autograd.
+        tensor._post_accumulate_grad_hooks = hooks
+    elif tensor not in _own_tables:
+        _own_tables[tensor], trains = hooks, tensor.requires_grad
+        tensor.requires_grad_().register_post_accumulate_grad_hook(run_own_gradient_hooks)
+        tensor.requires_grad_(trains)
+    hooks[key] = hook
+    for theirs in [other for other in hooks if isinstance(other, int)] if len(hooks) > 1 else ():
+        hooks[theirs] = hooks.pop(theirs)
+
+
+def gradient_hooks(tensor: Tensor) -> dict[Any, Hook]:
+    """The live table, if the tensor has one."""
+    hooks = tensor._post_accumulate_grad_hooks if _HAS_HOOK_TABLE else _own_tables.get(tensor)
+    return {} if hooks is None else hooks
+
+
+def run_own_gradient_hooks(tensor: Tensor) -> None:
+    """Run the hooks that `add_gradient_hook` put there. torch's keys are ints, and ours are not."""
+    for key, hook in list(gradient_hooks(tensor).items()):
+        if not isinstance(key, int):
+            hook(tensor)
+
+
+# Who can reach a tensor
+
+
+def _holders(tensor: Tensor) -> tuple[int, ...]:
+    if tensor.layout is not torch.strided:
+        return ()  # Its memory cannot be watched, so it counts as observed.
+    storage = tensor.untyped_storage()
+    return (
+        sys.getrefcount(tensor),
+        tensor._use_count(),  # type: ignore[attr-defined]
+        sys.getrefcount(storage),
+        torch._C._storage_Use_Count(storage._cdata),
+    )
+
+
+def _census(table: Mapping[Any, dict[str, Any]], key: Any) -> tuple[int, set[tuple[int, ...]]]:
+    entry = table[key]
+    return sys.getrefcount(entry), {_holders(v) for v in entry.values() if isinstance(v, Tensor)}
+
+
+try:  # Measured, because what a reference count includes differs between versions.
+    _ENTRY_ALONE, _TENSOR_ALONE = _census({0: {"": torch.empty(1, device="cpu")}}, 0)
+except (AttributeError, TypeError):
+    _ENTRY_ALONE, _TENSOR_ALONE = 0, set()
+
+
+def is_unobserved(table: Mapping[Any, dict[str, Any]], key: Any) -> bool:
+    """Whether only `table` is known to reach the dict `table[key]`, its tensors and its memory."""
+    if not _ENTRY_ALONE:
+        return False
+    references, holders = _census(table, key)
+    return references == _ENTRY_ALONE and holders <= _TENSOR_ALONE
