@@ -1,17 +1,22 @@
 """Add, remove, freeze and reset the parameters of any PyTorch optimizer while it trains."""
 
+from optimgr._checkpoint import version_1 as _version_1
+from optimgr._checkpoint.shapes import match_shapes
 from optimgr._detached import detached
 from optimgr._errors import OptimgrError
 from optimgr._manager import OptimizerManager
-from optimgr._operations.checkpoints.shapes import match_shapes
+from optimgr._optimizers.known import register_optimizer
 from optimgr._regions.parts import part
-from optimgr._registry.groups import Group
-from optimgr._schemas import register_optimizer
+from optimgr._table.groups import Group
+from optimgr._verbs.snapshots import Snapshot
+
+_version_1.register()
 
 __all__ = [
     "Group",
     "OptimgrError",
     "OptimizerManager",
+    "Snapshot",
     "detached",
     "match_shapes",
     "part",

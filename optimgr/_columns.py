@@ -35,14 +35,6 @@ class Columns:
         self._spare: list[int] = []
         self._hold(np.zeros((1, self._row.itemsize), np.uint8))
 
-    def __getstate__(self) -> dict[str, Any]:
-        views = ("rows", *(self._row.names or ()))
-        return {name: held for name, held in vars(self).items() if name not in views}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._hold(self._bytes)
-
     def __len__(self) -> int:
         return self.end - 1 - len(self._spare)
 

@@ -4,6 +4,11 @@ import difflib
 import inspect
 import warnings
 from collections.abc import Iterable
+from contextvars import ContextVar
+
+# Where warnings wait while an edit is applied, since a filter may turn one into an exception.
+postponed: ContextVar[list[tuple[str, type[Warning]]] | None]
+postponed = ContextVar("postponed", default=None)
 
 
 class OptimgrError(Exception):
@@ -44,6 +49,9 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the first line up the stack that is neither ours nor torch's."""
+    if (waiting := postponed.get()) is not None:
+        waiting.append((message, category))
+        return
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("optimgr", "torch"):
         frame, level = frame.f_back, level + 1

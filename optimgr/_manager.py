@@ -1,7 +1,9 @@
 """The public verbs: what each promises, and where it is carried out."""
 
+import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,37 +12,56 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
-from optimgr._distributed import engine_for, looking, on_every_rank
+from optimgr import _collector
+from optimgr._calling import local, verb
+from optimgr._checkpoint import pickling
+from optimgr._checkpoint.hooks import Hooks
+from optimgr._distributed.ranks import Ranks, engine_for
+from optimgr._edit.catching_up import settle
+from optimgr._edit.edit import Edit
+from optimgr._errors import ConflictError, InvalidTypeError
+from optimgr._formats import MANAGER
+from optimgr._guard import Guard
+from optimgr._kernels.routing import Backends
 from optimgr._native import scaling
-from optimgr._native.optimizers import hook_tables
-from optimgr._native.tracing import never_compiled
-from optimgr._operations import (
+from optimgr._native.optimizers import STEPPED, OwnHook, hook_tables
+from optimgr._regions.indexing import Index
+from optimgr._results import CompactionResult, LoadResult, Stats, SyncResult
+from optimgr._schedules import layers
+from optimgr._state.state_store import StateStore
+from optimgr._step import clipping, gradients
+from optimgr._step.stepper import Stepper
+from optimgr._table.groups import Group
+from optimgr._table.reconciling import follow_groups
+from optimgr._table.table import ParamTable
+from optimgr._verbs import (
     freezing,
     membership,
     regions,
     replacing,
     reporting,
+    resizing,
     snapshots,
-    surgery,
     syncing,
     targets,
-    wrapping,
 )
-from optimgr._operations.core import Core
-from optimgr._operations.placement import GroupRef
-from optimgr._operations.reporting import CompactionResult, Stats
-from optimgr._operations.resizing import verbs as resizing
-from optimgr._operations.snapshots import Snapshot
-from optimgr._operations.stepping import clipping, gradients, step
-from optimgr._operations.syncing import SyncResult
-from optimgr._operations.targets import Target
-from optimgr._regions.indexing import Index
-from optimgr._registry.groups import Group
-
-if TYPE_CHECKING:  # Checkpoint code loads on first use, which keeps `import optimgr` light.
-    from optimgr._operations.checkpoints.fitting import LoadResult
+from optimgr._verbs.placement import GroupRef
+from optimgr._verbs.snapshots import Snapshot
+from optimgr._verbs.spec import Effect
+from optimgr._verbs.targets import Target
+from optimgr._wiring import Wiring, is_managed
 
 FrozenState = Literal["keep", "drop", "offload"]
+
+
+def _shared(name: str) -> Any:
+    """An attribute of the wrapped optimizer. Another thread reads it between calls."""
+
+    def read(manager: "OptimizerManager") -> Any:
+        with manager._guard.lock:
+            return getattr(manager._table.optimizer, name)
+
+    return property(read, lambda manager, value: setattr(manager._table.optimizer, name, value))
 
 
 class OptimizerManager(Optimizer):
@@ -67,6 +88,8 @@ class OptimizerManager(Optimizer):
         auto_compact: Close holes in packed state in small portions, as lifecycle calls leave them.
     """
 
+    __module__ = "optimgr"
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -77,26 +100,41 @@ class OptimizerManager(Optimizer):
         track_grads: bool = False,
         auto_compact: bool = True,
     ) -> None:
-        # Optimizer.__init__ is left out: it would make global step hooks fire twice.
-        vars(self).update(hook_tables("state_dict", "load_state_dict"))
-        engine = engine_for(optimizer, model)
-        self._core = wrapping.wrap(
-            optimizer,
-            model,
-            schedulers=list(schedulers) if isinstance(schedulers, Iterable) else [schedulers],
-            backend=backend,
-            track_grads=track_grads,
-            auto_compact=auto_compact,
-        )
-        self._core.run_on(engine)
+        if not isinstance(optimizer, Optimizer):
+            raise InvalidTypeError(
+                f"OptimizerManager wraps a torch.optim.Optimizer instance, not {optimizer!r:.80}."
+            )
+        if model is not None and not isinstance(model, nn.Module):
+            raise InvalidTypeError(
+                f"model must be an nn.Module or None, not {type(model).__name__}."
+            )
+        if is_managed(optimizer):
+            raise ConflictError(
+                f"This {type(optimizer).__name__} already has a manager. Use that one, or call its "
+                "unwrap() first."
+            )
+        table, self._guard = ParamTable(optimizer, model, track_grads=track_grads), Guard()
+        backends, engine = Backends(backend, table.rule), engine_for(table, model)
+        for scheduler in list(schedulers) if isinstance(schedulers, Iterable) else [schedulers]:
+            table.schedules.attach(scheduler, owners=(optimizer,))
 
-    @property
-    def _current(self) -> Core:
-        return surgery.catch_up(self._core)
+        @_collector.paused()
+        def take_over() -> None:
+            follow_groups(table)
+            table.found()
+            self._assemble(table, backends, auto_compact)
+            settle(table, self._store)
+            self._connect(engine)
+
+        try:
+            self._guard.run(True, take_over)
+        except BaseException:  # The caller gets no manager to unwrap, so the optimizer goes back.
+            self.unwrap(force=True) if "_wiring" in vars(self) else table.close()
+            raise
 
     # Membership
 
-    @on_every_rank(structural=True)
+    @verb(Effect.ADMITS, ordered=True, in_plans=True)
     def add(self, target: Target, *, group: GroupRef | None = None, **options: Any) -> Group | None:
         """Manage more parameters, with fresh state. Returns their group, or None for no parameters.
 
@@ -107,28 +145,32 @@ class OptimizerManager(Optimizer):
         A mapping or `named_parameters()` also gives names. Values, gradients and `requires_grad`
         stay. Adding a managed parameter does nothing, unless that would move it, which raises.
         """
-        return membership.add(self._current, target, group, options)
+        with self._edit() as edit:
+            return membership.add(self._table, edit, target, group, options)
 
-    @on_every_rank(structural=True)
+    @verb(Effect.ADMITS, ordered=True, in_plans=False)
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a new group as torch does, but check its options and join it to the schedulers."""
-        membership.add_param_group(self._current, param_group)
+        with self._edit() as edit:
+            membership.add_param_group(self._table, edit, param_group)
 
-    @on_every_rank(structural=True)
+    @verb(Effect.LIMITS, ordered=False, in_plans=True)
     def remove(self, target: Target) -> None:
         """Forget parameters, with their state, gradients and hooks. Nothing keeps them alive.
 
         Values and `requires_grad` stay: to stop training a layer that is still in use, freeze it.
         The order of the rest is kept, and a group left empty stays until `remove_group`.
         """
-        membership.remove(self._current, target)
+        with self._edit() as edit:
+            membership.remove(self._table, edit, target)
 
-    @on_every_rank(structural=True)
+    @verb(Effect.LIMITS, ordered=False, in_plans=False)
     def remove_group(self, group: GroupRef) -> None:
         """Remove a group and its members, even the last. The others keep their schedules."""
-        membership.remove_group(self._current, group)
+        with self._edit() as edit:
+            membership.remove_group(self._table, edit, group)
 
-    @on_every_rank(structural=True)
+    @verb(Effect.ADMITS, ordered=True, in_plans=False)
     def replace(
         self,
         old: Target,
@@ -147,9 +189,10 @@ class OptimizerManager(Optimizer):
         State starts fresh unless `keep_state`, which needs equal shapes. `survivors` lists the
         slices of `old` along `dim` that lead `new`: they keep their state, and the rest are fresh.
         """
-        replacing.replace(self._current, old, new, keep_state, survivors, dim)
+        with self._edit() as edit:
+            replacing.replace(self._table, self._store, edit, old, new, keep_state, survivors, dim)
 
-    @on_every_rank(structural=False)
+    @verb(Effect.STATE, ordered=True, in_plans=True)
     def move(self, target: Target, *, group: GroupRef | None = None, **options: Any) -> None:
         """Change the group or the options of the target alone. State and gradients stay.
 
@@ -157,9 +200,10 @@ class OptimizerManager(Optimizer):
         were, rate and schedule included, so a target that spans unlike groups gets a new group for
         each: `NAME`, `NAME.1`, ...
         """
-        membership.move(self._current, target, group, options)
+        with self._edit() as edit:
+            membership.move(self._table, edit, target, group, options)
 
-    @on_every_rank(structural=True)
+    @verb(Effect.SYNCS, ordered=False, in_plans=False)
     def sync(self, *, keep_state: bool = False) -> SyncResult:
         """Catch up after the model or `param_groups` was edited by hand, and say what changed.
 
@@ -167,11 +211,12 @@ class OptimizerManager(Optimizer):
         it, fresh unless `keep_state` and the shape is the same. A reshaped one starts fresh. Others
         that are new to the model are added to the first group, and those that left it are removed.
         """
-        return syncing.sync(surgery.catch_up(self._core, groups=False), keep_state)
+        with self._edit() as edit:
+            return syncing.sync(self._table, self._store, edit, keep_state)
 
     # Freezing
 
-    @on_every_rank(structural=True)
+    @verb(Effect.LIMITS, ordered=False, in_plans=True)
     def freeze(
         self,
         target: Target,
@@ -189,12 +234,16 @@ class OptimizerManager(Optimizer):
 
         With `index`, only that region of each tensor stops: its gradient is ignored.
         """
-        if index is None:
-            freezing.freeze(self._current, target, state, hold_stats)
-        else:
-            regions.freeze(self._current, target, index, state)
+        table, store = self._table, self._store
+        with self._edit() as edit:
+            if index is None:
+                freezing.freeze(table, edit, target, state, hold_stats)
+            else:
+                regions.freeze(
+                    table, store, edit, regions.named(table, store, target, index), state
+                )
 
-    @on_every_rank(structural=True)
+    @verb(Effect.ADMITS, ordered=True, in_plans=True)
     def freeze_except(
         self,
         target: Target,
@@ -209,12 +258,14 @@ class OptimizerManager(Optimizer):
 
         With `index`, the target's own tensors are frozen too, but for that region.
         """
-        core = self._current
-        selection = freezing.thawable(core, target)
-        with regions.only_training(core, selection, index):
-            freezing.freeze_except(core, selection, state, hold_stats, group, options)
+        table, selection = self._table, freezing.thawable(self._table, target)
+        with self._edit() as edit:
+            freezing.thaw(table, edit, selection, group, options)
+            freezing.freeze_others(table, edit, selection, state, hold_stats)
+            if index is not None:
+                regions.thaw(table, edit, selection, index, only=True)
 
-    @on_every_rank(structural=True)
+    @verb(Effect.ADMITS, ordered=True, in_plans=True)
     def thaw(
         self,
         target: "Target | None" = None,
@@ -228,35 +279,39 @@ class OptimizerManager(Optimizer):
         With a group or options it also does `move`. A parameter that is not managed is added.
         With `index`, only that region thaws, and whatever else was not training stays frozen.
         """
-        core = self._current
-        if index is None:
-            freezing.thaw(core, freezing.thawable(core, target), group, options)
-        else:
-            regions.thaw(core, freezing.thawable(core, target), index, group, options)
+        table, selection = self._table, freezing.thawable(self._table, target)
+        with self._edit() as edit:
+            freezing.thaw(table, edit, selection, group, options)
+            if index is not None:
+                regions.thaw(table, edit, selection, index, only=False)
 
-    @on_every_rank(structural=False)
+    @verb(Effect.STATE, ordered=False, in_plans=True)
     def reset_state(self, target: "Target | None" = None, *, index: Index = None) -> None:
         """Make state and step counts as newly built. Values, gradients and schedulers stay."""
-        if index is None:
-            freezing.reset_state(self._current, target)
-        else:
-            regions.reset_state(self._current, target, index)
+        table, store = self._table, self._store
+        with self._edit() as edit:
+            if index is None:
+                freezing.reset_state(table, edit, target)
+            else:
+                regions.reset_state(table, store, edit, regions.named(table, store, target, index))
 
     # Regions and sizes
 
-    @never_compiled
+    @local(Effect.LOCAL)
     def restrict(self, target: Target, index: Index) -> None:
         """Make the next step touch only this region of these parameters, whatever their gradient.
 
         It is for code that makes dense gradients; `optimgr.part` avoids them. Calls add up, and
         `step` and `zero_grad` end them.
         """
-        core = self._current
-        if core.engine is not None:
-            core.engine.note_restriction(core)
-        regions.restrict(core, target, index)
+        if engine := self._ranks.engine:
+            engine.note_restriction()
+        with self._edit() as edit:
+            regions.restrict(
+                self._table, edit, regions.named(self._table, self._store, target, index)
+            )
 
-    @on_every_rank(structural=True)
+    @verb(Effect.RESIZES, ordered=True, in_plans=False)
     def grow(
         self, p: Tensor | str, values: Tensor, *, dim: int = 0, state_from: Index = None
     ) -> None:
@@ -266,20 +321,22 @@ class OptimizerManager(Optimizer):
         or take the state of the slices `state_from`, and a pending step does not touch them. Size
         attributes and running statistics of the layer that owns it follow; a bias does not.
         """
-        resizing.grow(self._current, p, values, dim, state_from)
+        with self._edit() as edit:
+            resizing.grow(self._table, self._store, edit, p, values, dim, state_from)
 
-    @on_every_rank(structural=True)
+    @verb(Effect.RESIZES, ordered=False, in_plans=False)
     def prune(self, target: Target, keep: Index, *, dim: int = 0) -> None:
         """Cut parameters down to the slices `keep` along `dim`, a mask or indices, in place.
 
         Survivors keep their state, clocks, frozen status and pending gradient. Size attributes and
         running statistics of the layers that own them follow; a bias does only when targeted.
         """
-        resizing.prune(self._current, target, keep, dim)
+        with self._edit() as edit:
+            resizing.prune(self._table, self._store, edit, target, keep, dim)
 
     # Snapshots
 
-    @looking
+    @local(Effect.LOOKS)
     def snapshot(
         self,
         target: "Target | None" = None,
@@ -288,110 +345,110 @@ class OptimizerManager(Optimizer):
         device: torch.device | str | None = None,
     ) -> Snapshot:
         """Copy values, state and the buffers of covered modules, to `device` if one is given."""
-        return snapshots.take(self._current, target, include_state, device)
+        return snapshots.take(self._table, self._store if include_state else None, target, device)
 
-    @on_every_rank(structural=False)
+    @verb(Effect.REWINDS, ordered=False, in_plans=False)
     def restore(self, snapshot: Snapshot) -> None:
         """Write a snapshot back in place, frozen or not, as often as you like.
 
         It clears the gradients of its parameters and, if it includes state, any state made since.
         Those no longer managed are skipped. Groups, freezing and schedulers stay as they are now.
         """
-        snapshots.restore(self._current, snapshot)
+        with self._edit() as edit:
+            snapshots.restore(self._table, self._store, edit, snapshot)
 
     # Training
 
-    @never_compiled
+    @local(Effect.LOCAL)
     def step(
         self, closure: Callable[[], Any] | None = None, *, only: "Target | None" = None
     ) -> Any:
         """Update what has a gradient and is not frozen. With `only`, look at nothing else."""
-        core = self._current
-        if core.engine is not None:
-            closure = core.engine.begin_step(core, closure)
-        return step.step(core, closure, gradients.listed(core, only))
+        if engine := self._ranks.engine:
+            closure = engine.begin_step(closure, self._guard)
+        return self._stepper.step(closure, gradients.listed(self._table, only))
 
-    @never_compiled
+    @local(Effect.LOCAL)
     def zero_grad(self, set_to_none: bool = True, *, only: "Target | None" = None) -> None:
         """Clear gradients, as torch does. With `only`, look at nothing else."""
-        core = self._current
-        gradients.clear(core, set_to_none, gradients.listed(core, only))
+        gradients.clear(self._table, set_to_none, gradients.listed(self._table, only))
 
-    @never_compiled
+    @local(Effect.LOCAL)
     def clip_grad_norm_(self, max_norm: float, norm_type: float | str = 2.0) -> Tensor:
         """Scale gradients as torch does, by the norm of exactly what the next step would use.
 
         That leaves out frozen and restricted regions, and takes in parts and sparse gradients.
         Returns the norm.
         """
-        core = self._current
-        if core.engine is not None:
-            core.engine.before_reading_gradients(core)
-        return clipping.clip_grad_norm(core, max_norm, norm_type)
+        if engine := self._ranks.engine:
+            engine.before_reading_gradients()
+        return clipping.clip_grad_norm(self._table, self._store, max_norm, norm_type)
 
+    @local(Effect.LOCAL)
     def attach(self, scheduler: LRScheduler) -> None:
         """Keep one more scheduler aligned. It may be built on the manager or on the optimizer."""
-        core = self._current
-        core.schedules.attach(scheduler, owners=(core.optimizer, self))
+        self._table.schedules.attach(scheduler, owners=(self._table.optimizer, self))
+        self._keep_schedulers()
 
-    @never_compiled
+    @local(Effect.LOCAL)
     def compact(self, *, max_bytes: int | None = None) -> CompactionResult:
         """Close the holes in state on its own device, moving at most `max_bytes`. No value changes.
 
         State that someone holds a view of stays where it is, with the rest of its chunk.
         """
-        return reporting.compact(self._current, max_bytes)
+        return reporting.compact(self._store, max_bytes)
 
     # Looking
 
+    @local(Effect.REPORTS)
     def group(self, name_or_position: GroupRef) -> Group:
         """The group with that name or position."""
-        return self._current.registry.groups.find(name_or_position).handle
+        return self._table.groups.find(name_or_position).handle
 
     @property
+    @local(Effect.REPORTS)
     def groups(self) -> tuple[Group, ...]:
         """All groups, in the order of `param_groups`."""
-        return tuple(record.handle for record in self._current.registry.groups.records)
+        return tuple(record.handle for record in self._table.groups.records)
 
+    @local(Effect.REPORTS)
     def __contains__(self, tensor: object) -> bool:
         """Whether this very tensor is managed, or all that a module or a string stands for."""
-        return targets.is_managed(self._current, tensor)
+        return targets.is_managed(self._table, tensor)
 
-    @looking
+    @local(Effect.LOOKS)
     def is_frozen(self, target: Target) -> bool:
         """Whether `freeze` holds for the whole of a tensor, or of every managed one in a target."""
-        core = self._current
-        slots = targets.managed(core, targets.select(core, target))
-        return len(slots) > 0 and bool(np.all(core.registry.frozen_now(slots)))
+        slots = targets.managed(self._table, targets.select(self._table, target))
+        return len(slots) > 0 and bool(np.all(self._table.frozen_now(slots)))
 
-    @never_compiled
+    @local(Effect.REPORTS)
     def stats(self) -> Stats:
         """Counts, state memory, and which backend steps how many tensors and why."""
-        return reporting.stats(self._current)
+        return reporting.stats(self._table, self._store)
 
-    @looking
+    @local(Effect.LOOKS)
     def summary(self) -> str:
         """A table of groups and of the model's parts, which stays short however many there are."""
-        return reporting.summary(self._current)
+        return reporting.summary(self._table, reporting.stats(self._table, self._store))
 
     def __repr__(self) -> str:
-        core = self._core
-        held = f"{len(core.registry):,} tensors in {len(self.param_groups):,} groups"
-        return f"<OptimizerManager of {type(core.optimizer).__name__}: {held}>"
+        held = f"{len(self._table):,} tensors in {len(self.param_groups):,} groups"
+        return f"<OptimizerManager of {self._table.rule.name}: {held}>"
 
     # Checkpoints
 
-    @looking
+    @local(Effect.LOOKS)
     def state_dict(self) -> dict[str, Any]:
         """A copy of state and groups as plain data, with names, shapes, freezing and clocks.
 
         `torch.load(weights_only=True)` reads it, and a stock optimizer with these groups loads it.
         """
-        from optimgr._operations.checkpoints import saving
+        from optimgr._checkpoint import saving  # Loaded on first use, like `loading`.
 
-        return saving.save(self._current, self)
+        return saving.save(self._table, self._store, self._hooks("state_dict"))
 
-    @on_every_rank(structural=False)
+    @verb(Effect.REWINDS, ordered=False, in_plans=False)
     def load_state_dict(  # type: ignore[override]
         self,
         saved: dict[str, Any] | None = None,
@@ -399,7 +456,7 @@ class OptimizerManager(Optimizer):
         strict: bool = True,
         by_position: bool = False,
         state_dict: dict[str, Any] | None = None,
-    ) -> "LoadResult":
+    ) -> LoadResult:
         """Rebuild membership, groups, freezing and state from a checkpoint, or from a stock one.
 
         It matches by name, checks shapes, keeps dtypes and copies. Parameter values are not in it.
@@ -407,12 +464,15 @@ class OptimizerManager(Optimizer):
         returns what did not. `by_position=True` vouches for the order where names are missing.
         `state_dict` is torch's name for `saved`.
         """
-        from optimgr._operations.checkpoints import loading
+        from optimgr._checkpoint import loading
 
-        saved = state_dict if saved is None else saved
-        return loading.load(self._current, self, saved, strict=strict, by_position=by_position)
+        saved, hooks = state_dict if saved is None else saved, self._hooks("load_state_dict")
+        with self._edit() as edit:
+            return loading.load(
+                self._table, self._store, edit, hooks, saved, strict=strict, by_position=by_position
+            )
 
-    @never_compiled
+    @local(Effect.LOCAL)
     def unwrap(self, *, force: bool = False) -> Optimizer:
         """Give back the plain optimizer, with ordinary state and none of the manager's hooks.
 
@@ -420,7 +480,8 @@ class OptimizerManager(Optimizer):
         schedulers are no longer aligned. The manager refuses all further calls. Without `force` it
         refuses while step counts differ within a tensor or a region is frozen.
         """
-        return wrapping.unwrap(self._current, force)
+        with self._edit() as edit:
+            return self._wiring.unwrap(edit, force)
 
     # Being an Optimizer. Other attributes are not forwarded: GradScaler would take a fused
     # optimizer's private flags for the manager's, and apply gradients that are still scaled.
@@ -428,60 +489,101 @@ class OptimizerManager(Optimizer):
     _step_supports_amp_scaling = property(scaling.unscales_by_itself)
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return self._core.optimizer.param_groups
+    def _opt_called(self) -> bool:
+        """For a scheduler that was built on the manager, and may outlast it."""
+        return self._table.is_closed or STEPPED in vars(self._table.optimizer)
 
-    @param_groups.setter
-    def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self._core.optimizer.param_groups = groups
+    @_opt_called.setter
+    def _opt_called(self, _: bool) -> None:
+        vars(self._table.optimizer)[STEPPED] = True
 
-    @property
-    def state(self) -> Any:
-        return self._core.optimizer.state
-
-    @state.setter
-    def state(self, state: Any) -> None:
-        self._core.optimizer.state = state
-
-    @property
-    def defaults(self) -> dict[str, Any]:
-        return self._core.optimizer.defaults
-
-    @defaults.setter
-    def defaults(self, defaults: dict[str, Any]) -> None:
-        self._core.optimizer.defaults = defaults
-
-    @property
-    def train(self) -> Any:
-        """The wrapped optimizer's, if it has modes. Trainers look for this and for `eval`."""
-        return self._core.optimizer.train  # type: ignore[attr-defined]
-
-    @property
-    def eval(self) -> Any:
-        """See `train`."""
-        return self._core.optimizer.eval  # type: ignore[attr-defined]
+    param_groups = _shared("param_groups")
+    state = _shared("state")
+    defaults = _shared("defaults")
+    # If the wrapped optimizer has modes. Trainers look for them.
+    train, eval = _shared("train"), _shared("eval")
 
     def register_step_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         """Run `hook(manager, args, kwargs)` before each step, of the manager or the optimizer."""
-        return self._hook(self._current.optimizer.register_step_pre_hook, hook)
+        return self._hook(self._table.optimizer.register_step_pre_hook, hook)
 
     def register_step_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         """Run `hook(manager, args, kwargs)` after each step, of the manager or the optimizer."""
-        return self._hook(self._current.optimizer.register_step_post_hook, hook)
+        return self._hook(self._table.optimizer.register_step_post_hook, hook)
 
+    def __copy__(self) -> "OptimizerManager":
+        # Not `step`: a scheduler leaves one there that is bound to this very object.
+        twin = object.__new__(type(self))
+        vars(twin).update({key: held for key, held in vars(self).items() if key != "step"})
+        return twin
+
+    def __getstate__(self) -> Any:
+        table, store = self._table, self._store
+        fields = {
+            "optimizer": table.optimizer,
+            "model": table.model,
+            "backend": store.backends.choice,
+            "track_grads": table.tracker is not None,
+            "auto_compact": store.auto_compact,
+            "unwrapped": table.is_closed,
+        }
+        return MANAGER.encode(fields if table.is_closed else fields | self._facts())
+
+    def __setstate__(self, state: Any) -> None:
+        fields, self._guard = MANAGER.unpickle(state), Guard()
+        table = ParamTable(fields["optimizer"], fields["model"], track_grads=fields["track_grads"])
+        self._assemble(table, Backends(fields["backend"], table.rule), fields["auto_compact"])
+        if fields["unwrapped"]:
+            self._wiring.disconnect()
+        else:
+            pickling.from_fields(table, self._store, fields)
+            self._connect(engine_for(table, table.model), packing=False)
+
+    # Its parts
+
+    def _assemble(self, table: ParamTable, backends: Backends, auto_compact: bool) -> None:
+        """Trainers make proxies that copy these attributes, so none is ever assigned again."""
+        # Optimizer.__init__ is left out: it would make global step hooks fire twice.
+        vars(self).update(hook_tables("state_dict", "load_state_dict"))
+        guard, self._table, self._ranks = self._guard, table, Ranks()
+        self._store = store = StateStore(table, backends, guard, auto_compact=auto_compact)
+        self._edit, self._stepper = partial(Edit, table, store, guard), Stepper(table, store, guard)
+        self._wiring = Wiring(table, store, self._stepper, guard)
+        self._kept: list[object] = [table.optimizer]  # The parts refer to these only weakly.
+
+    def _connect(self, engine: Any, *, packing: bool = True) -> None:
+        self._keep_schedulers()
+        self._wiring.connect(partial(OptimizerManager.add_param_group, self._without_kept()))
+        if packing:
+            self._store.pack(self._table.everything(), even_if_observed=True)
+        self._ranks.run_on(engine)
+
+    def _keep_schedulers(self) -> None:
+        """But not one that is built on a manager. That cycle would keep the weights alive."""
+        self._kept[1:] = [
+            root
+            for root in self._table.schedules.roots
+            if not any(isinstance(each, OptimizerManager) for each in layers(root, "optimizer"))
+        ]
+
+    def _without_kept(self) -> "OptimizerManager":
+        """A twin that the optimizer can hold without a cycle."""
+        twin = OptimizerManager.__copy__(self)
+        twin._kept = []
+        return twin
+
+    def _hooks(self, method: str) -> Hooks:
+        return Hooks(self, self._table.optimizer, method, self._guard)
+
+    @local(Effect.REPORTS)
+    def _facts(self) -> dict[str, Any]:
+        return pickling.to_fields(self._table, self._store)
+
+    @local(Effect.LOCAL)
     def _hook(
         self, register: Callable[..., RemovableHandle], hook: Callable[..., Any]
     ) -> RemovableHandle:
-        handle = register(lambda _, args, kwargs: hook(self, args, kwargs))
-        self._core.handles.append(handle)
+        me, twin = weakref.ref(self), self._without_kept()
+        handle = register(OwnHook(lambda _, args, kwargs: hook(me() or twin, args, kwargs)))
+        self._wiring.handles.append(handle)
         return handle
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Not vars(self): a scheduler leaves a `step` there that is bound to this very object.
-        return {"_core": self._core}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(hook_tables("state_dict", "load_state_dict"), _core=state["_core"])
-        if not self._core.unwrapped and not wrapping.is_managed(self._core.optimizer):
-            wrapping.connect(self._core)
-            self._core.run_on(engine_for(self._core.optimizer, self._core.model))

@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from optimgr._errors import ConflictError, warn
+from optimgr._native import signals
 from optimgr._native.process_groups import store_of, timeout_of
 
 _SAME_CALLS = "Make the same lifecycle calls on every rank, at the same point of training."
@@ -67,7 +68,7 @@ def _gather(group: "dist.ProcessGroup", message: Any, doing: str, remedy: str) -
     store.set(keys[rank], json.dumps(message))
     try:
         _wait(group, keys, doing, remedy)
-    except ConflictError:
+    except BaseException:
         store.delete_key(keys[rank])
         store.add(f"optimgr/turns/{rank}", -1)
         raise
@@ -94,4 +95,4 @@ def _wait(group: "dist.ProcessGroup", keys: list[str], doing: str, remedy: str) 
         if waited > _WARN_AFTER_SECONDS and not warned:
             warned = True
             warn(f"{situation()} It will wait {patience:.0f} s in all. {remedy}", RuntimeWarning)
-        time.sleep(min(waited / 4, 0.05))
+        signals.let_through(time.sleep, min(waited / 4, 0.05))

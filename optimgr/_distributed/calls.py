@@ -11,34 +11,34 @@ from torch import Tensor
 
 from optimgr._distributed.agreement import digest
 from optimgr._errors import OptimgrError
-from optimgr._operations import targets
-from optimgr._operations.core import Core
-from optimgr._registry import model as tree
-from optimgr._registry.groups import METADATA_KEY, Group
+from optimgr._table import model as tree
+from optimgr._table.groups import METADATA_KEY, Group
+from optimgr._table.table import ParamTable
+from optimgr._verbs import targets
+from optimgr._verbs.spec import Effect, VerbSpec
 
 _TARGETS = ("target", "old", "new", "p")
 _CHECKPOINTS = ("saved", "state_dict")
-_UNORDERED = ("freeze", "remove", "reset_state", "prune")
 
 
 @attrs.frozen(eq=False)
 class Call:
-    verb: str
+    effect: Effect
     arguments: Mapping[str, Any]
     tensors: list[Tensor]  # All that its targets name.
     facts: list[str]
 
 
-def read(core: Core, verb: str, arguments: dict[str, Any]) -> Call:
+def read(table: ParamTable, spec: VerbSpec, arguments: dict[str, Any]) -> Call:
     """Iterators among the targets are replaced by lists, so that the verb can read them again."""
-    names, tensors, facts = _names(core), [], []
+    names, tensors, facts = _names(table), [], []
     for holder, key in _places(arguments):
         if key not in _TARGETS and key != "params":
             facts += _facts(key, holder[key])
             continue
         holder[key] = _rereadable(holder[key])
         try:
-            selection = targets.select(core, holder[key], naming=key in ("new", "params"))
+            selection = targets.select(table, holder[key], naming=key in ("new", "params"))
         except OptimgrError as refusal:  # The verb will raise it, once all ranks are known to.
             facts.append(f"{key} refused ({refusal})")
             continue
@@ -47,8 +47,8 @@ def read(core: Core, verb: str, arguments: dict[str, Any]) -> Call:
             f"{key} {_name(names.get(i) or selection.given.get(i), tensor)}"
             for i, tensor in selection.found.items()
         ]
-        facts += sorted(named) if verb in _UNORDERED else named
-    return Call(verb, arguments, tensors, facts)
+        facts += named if spec.ordered else sorted(named)
+    return Call(spec.effect, arguments, tensors, facts)
 
 
 def _places(arguments: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
@@ -65,11 +65,10 @@ def _rereadable(target: Any) -> Any:
     return tuple(map(_rereadable, target)) if type(target) is tuple else target
 
 
-def _names(core: Core) -> dict[int, str]:
-    registry = core.registry
-    names = {id(registry.tensors[s]): registry.fallback_name(s) for s in registry.everything()}
-    if core.model is not None:
-        names |= {id(p): name for name, p in reversed(list(tree.parameters(core.model)))}
+def _names(table: ParamTable) -> dict[int, str]:
+    names = {id(table.tensors[s]): table.fallback_name(s) for s in table.everything()}
+    if table.model is not None:
+        names |= {id(p): name for name, p in reversed(list(tree.parameters(table.model)))}
     return names
 
 

@@ -9,9 +9,11 @@ import torch.distributed as dist
 from optimgr._distributed import calls
 from optimgr._distributed.agreement import agree
 from optimgr._distributed.calls import Call
-from optimgr._operations import surgery
-from optimgr._operations.core import Closure, Core
-from optimgr._operations.snapshots import Snapshot
+from optimgr._guard import Guard
+from optimgr._step.stepper import Closure
+from optimgr._table.table import ParamTable
+from optimgr._verbs.snapshots import Snapshot
+from optimgr._verbs.spec import Effect, VerbSpec
 
 T = TypeVar("T")
 
@@ -19,59 +21,60 @@ T = TypeVar("T")
 class Lockstep:
     """An engine overrides the methods without a body, as far as it has anything to do there."""
 
-    def __init__(self, groups: "list[dist.ProcessGroup]") -> None:
-        self._groups = groups
+    def __init__(self, table: ParamTable, groups: "list[dist.ProcessGroup]") -> None:
+        self._table, self._groups = table, groups
         self._steps = self._calls = 0
         self._taken: WeakKeyDictionary[Snapshot, str] = WeakKeyDictionary()
 
-    def carry_out(
-        self,
-        core: Core,
-        verb: str,
-        arguments: dict[str, Any],
-        act: Callable[[], T],
-        *,
-        structural: bool,
-    ) -> T:
+    def carry_out(self, spec: VerbSpec, arguments: dict[str, Any], act: Callable[[], T]) -> T:
+        """Run a verb that every rank calls. `act` reads `arguments` as they are by then."""
         if not dist.is_initialized():  # The run is over, and this process goes on alone.
             return act()
         self._prepare()
-        call = calls.read(surgery.catch_up(core, groups=verb != "sync"), verb, arguments)
+        call = calls.read(self._table, spec, arguments)
         facts = [*call.facts, *self._progress()]
         if isinstance(snapshot := arguments.get("snapshot"), Snapshot):
             facts.append(f"{snapshot!r} ({self._taken.get(snapshot, 'by another manager')})")
         for group in self._groups:
-            agree(group, f"called {verb}()", facts)
-        self._check(core, call)
+            agree(group, f"called {spec.name}()", facts)
+        self._check(call)
         result = act()
         self._calls += 1
-        if structural or verb in ("restore", "load_state_dict"):
-            self._follow(core, call)
+        if spec.effect >= Effect.REWINDS:
+            self._adapt_to(call)
         return result
 
-    def look(self, core: Core, act: Callable[[], T]) -> T:
+    def look(self, act: Callable[[], T]) -> T:
         result = act()
         if isinstance(result, Snapshot):
             self._taken[result] = " and ".join([f"{self._calls} calls made", *self._progress()])
         return result
 
-    def begin_step(self, core: Core, closure: Closure | None) -> Closure | None:
+    def begin_step(self, closure: Closure | None, guard: Guard) -> Closure | None:
+        """Returns the closure to step with."""
+
         def checked_closure() -> Any:
             loss = None if closure is None else closure()
-            self._before_update(core)
+            guard.run(True, self.before_update)
             return loss
 
         self._steps += 1
-        return checked_closure() if closure is None else checked_closure
+        if closure is None:
+            self.before_update()
+        return closure and checked_closure
 
-    def attach(self, core: Core) -> None:
+    def before_update(self) -> None:
+        """Once a step has its gradients."""
+        self.before_reading_gradients()
+
+    def attach(self) -> None:
         """Once the manager has been built."""
 
-    def before_reading_gradients(self, core: Core) -> None:
-        """Before clipping, and before each update."""
+    def note_restriction(self) -> None:
+        """Before `restrict`."""
 
-    def _before_update(self, core: Core) -> None:
-        self.before_reading_gradients(core)
+    def before_reading_gradients(self) -> None:
+        """Before clipping, and before each update."""
 
     def _progress(self) -> list[str]:
         """Calls on either side of a step do not have the same effect."""
@@ -80,8 +83,8 @@ class Lockstep:
     def _prepare(self) -> None:
         """Make the model show the parameters that the optimizer has."""
 
-    def _check(self, core: Core, call: Call) -> None:
+    def _check(self, call: Call) -> None:
         """Refuse a call that cannot be right on this engine."""
 
-    def _follow(self, core: Core, call: Call) -> None:
+    def _adapt_to(self, call: Call) -> None:
         """Bring the engine up to date with a call that may have changed the parameters."""

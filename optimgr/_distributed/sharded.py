@@ -11,14 +11,15 @@ from optimgr._distributed.calls import Call
 from optimgr._distributed.lockstep import Lockstep
 from optimgr._errors import ConflictError
 from optimgr._native import fsdp
-from optimgr._operations import admission, surgery
-from optimgr._operations.core import Core
 from optimgr._regions import parts
-from optimgr._registry import model as tree
+from optimgr._table import model as tree
+from optimgr._table.reconciling import roster
+from optimgr._table.table import ParamTable
+from optimgr._verbs import admission
+from optimgr._verbs.spec import Effect
 
 T = TypeVar("T")
 
-_ADMITTING = ("add", "add_param_group", "replace", "thaw", "freeze_except")
 _NO_RESIZING = (
     "Cannot resize under fully_shard, which has fixed the size of every shard. Make a new layer, "
     "shard it and call replace(), or use DistributedDataParallel."
@@ -30,9 +31,9 @@ _NO_REGIONS = (
 
 
 class Sharded(Lockstep):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, table: ParamTable, model: nn.Module) -> None:
         shards: list[Any] = [shard for unit in fsdp.of(model) for shard in fsdp.shards(unit)]
-        super().__init__(shards[0].device_mesh.get_all_groups() if shards else [])
+        super().__init__(table, shards[0].device_mesh.get_all_groups() if shards else [])
         self._model = model
         self._known = set(shards)
         parts.listeners.add(self)
@@ -42,11 +43,11 @@ class Sharded(Lockstep):
         if any(tensor is held for held in self._model.parameters()):
             raise ConflictError(_NO_REGIONS)
 
-    def look(self, core: Core, act: Callable[[], T]) -> T:
+    def look(self, act: Callable[[], T]) -> T:
         with fsdp.showing_shards(self._model):
-            return super().look(core, act)
+            return super().look(act)
 
-    def note_restriction(self, core: Core) -> None:
+    def note_restriction(self) -> None:
         raise ConflictError(_NO_REGIONS)
 
     def _prepare(self) -> None:
@@ -59,28 +60,28 @@ class Sharded(Lockstep):
         for unit in found:
             unit.reshard()
 
-    def _check(self, core: Core, call: Call) -> None:
-        if call.verb in ("grow", "prune") or call.arguments.get("survivors") is not None:
+    def _check(self, call: Call) -> None:
+        if call.effect is Effect.RESIZES or call.arguments.get("survivors") is not None:
             raise ConflictError(_NO_RESIZING)
         if call.arguments.get("index") is not None:
             raise ConflictError(_NO_REGIONS)
-        candidates = call.tensors if call.verb in _ADMITTING else []
-        if call.verb == "sync":
-            outsiders = core.registry.names.outsiders
+        table, candidates = self._table, call.tensors if call.effect is Effect.ADMITS else []
+        if call.effect is Effect.SYNCS:
+            outsiders = table.names.outsiders
             candidates = [p for _, p in tree.parameters(self._model) if id(p) not in outsiders]
         for tensor in candidates:
-            new = not core.registry.slot_of(tensor) and admission.can_train(tensor)
-            if new and not hasattr(tensor, "device_mesh"):
+            new = not (slot := table.slot_of(tensor)) or slot in table.arrivals
+            if new and admission.can_train(tensor) and not hasattr(tensor, "device_mesh"):
                 raise ConflictError(
-                    f"Cannot train {core.registry.describe(tensor)}: it is not sharded, so nothing "
+                    f"Cannot train {table.describe(tensor)}: it is not sharded, so nothing "
                     "would average its gradient over the ranks. Put it in a module, call "
                     "fully_shard on that, and pass the module."
                 )
 
-    def _follow(self, core: Core, call: Call) -> None:
+    def _adapt_to(self, call: Call) -> None:
         for unit in fsdp.of(self._model):
             fsdp.refresh_dtypes(unit)
-        tensors = [p for p in surgery.roster(core)[1] if hasattr(p, "device_mesh")]
+        tensors = [p for p in roster(self._table)[1] if hasattr(p, "device_mesh")]
         for tensor in tensors:
             if tensor not in self._known:
                 _equalise_replicas(tensor)

@@ -1,11 +1,13 @@
 """How a tensor lies in memory."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from optimgr._errors import ConflictError
 from optimgr._kernels.tables import Lane
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -43,6 +45,12 @@ class Layout(NamedTuple):
             filled *= size
         return Lane(self.device, self.dtype.to_real()) if filled else None
 
+    @property
+    def is_contiguous(self) -> bool:
+        strides = [math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape))]
+        triples = zip(self.shape, strides, self.strides or (), strict=False)
+        return all(size == 1 or wanted == stride for size, wanted, stride in triples)
+
     def fits(self, tensor: Tensor) -> bool:
         """Whether `tensor` is laid out like this. The stride of a lone element is arbitrary."""
         if (facts := _facts(tensor)) == self:
@@ -69,6 +77,25 @@ class Layout(NamedTuple):
 
 def is_lazy_view(tensor: Tensor) -> bool:
     return tensor.is_conj() or tensor.is_neg()
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False once its storage was freed or shrunk, as offloading code does. Using it would crash."""
+    if type(tensor) not in PLAIN_TYPES or tensor.layout is not torch.strided:
+        return True
+    if (needed := tensor.nbytes) and not tensor.is_contiguous():
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        needed = (last + 1) * tensor.itemsize
+    skipped = int(tensor.storage_offset()) * tensor.itemsize
+    return not needed or skipped + needed <= tensor.untyped_storage().nbytes()
+
+
+def require_memory(tensor: Tensor, describe: Callable[[Tensor], str] | None = None) -> None:
+    if not has_memory(tensor):
+        what = describe(tensor) if describe else f"a tensor of shape {tuple(tensor.shape)}"
+        raise ConflictError(
+            f"The storage of {what} has been freed or shrunk. Bring its values back first."
+        )
 
 
 def is_one_stretch(tensor: Tensor) -> bool:

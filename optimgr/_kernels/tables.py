@@ -1,6 +1,6 @@
 """What a kernel is given: the contract between the step and every backend."""
 
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import attrs
 import numpy as np
@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from optimgr._columns import Ints
+from optimgr._optimizers.rule import Rule
 
 # A span is a run of consecutive real numbers that share their options. A table of spans is an
 # int64 array with one column per span and these rows.
 PARAM = 0  # Address of the first value.
 GRAD = 1  # Address of its gradient.
-STATE = 2  # Addresses of up to three state planes, in the schema's order; 0 for an absent one.
+STATE = 2  # Addresses of up to three state planes, in the rule's order; 0 for an absent one.
 COUNT = 5  # How many real numbers; a complex one counts twice.
 GROUP = 6  # Row in the options.
 STEP = 7  # The step count, this step included.
@@ -23,18 +24,8 @@ CLOCK = 9  # In a clocked table, the address of int32 step counts that take the 
 REPEAT = 10  # ... and how many consecutive numbers share each of them.
 FIELDS = 11
 
+# One record for each group. Its dtype is that of a rule's kernel, and selects the arithmetic.
 Options: TypeAlias = NDArray[np.void]
-
-
-def _rule(names: str) -> np.dtype[np.void]:
-    return np.dtype([(name, np.float64) for name in names.split()])
-
-
-# Options are a record array with one row per group. Its dtype selects the update rule.
-SGD = _rule("lr weight_decay maximize momentum dampening nesterov")
-ADAM = _rule("lr weight_decay maximize beta1 beta2 eps amsgrad decoupled_weight_decay")
-ADAGRAD = _rule("lr weight_decay maximize lr_decay eps initial_accumulator_value")
-RMSPROP = _rule("lr weight_decay maximize alpha eps momentum centered")
 
 
 class Lane(NamedTuple):
@@ -68,7 +59,7 @@ class Transfer:
 class Backend(Protocol):
     """A set of tuned kernels."""
 
-    def prepare(self, rule: np.dtype[Any], lane: Lane, *, clocked: bool) -> None:
+    def prepare(self, rule: Rule, lane: Lane, *, clocked: bool) -> None:
         """Do all that can fail, such as compiling, so that `step` will not."""
 
     def step(self, spans: Ints, options: Options, lane: Lane, *, clocked: bool) -> None:

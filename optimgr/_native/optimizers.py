@@ -1,8 +1,11 @@
 """An optimizer's hooks, and the marks that schedulers leave on it."""
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import dropwhile
 from typing import Any
 
 from torch.optim import Optimizer
@@ -18,6 +21,22 @@ _MODULE = Optimizer.step.__globals__
 _GLOBAL_PRE = _MODULE.get("_global_optimizer_pre_hooks", _UNKNOWN)
 _GLOBAL_POST = _MODULE.get("_global_optimizer_post_hooks", _UNKNOWN)
 _is_profiled = private("autograd._profiler_enabled", lambda: True)
+
+
+class OwnHook:
+    """One of a manager's. A copy of an optimizer has no manager, so there it is `plain` or idle."""
+
+    def __init__(
+        self, act: Hook | None = None, owner: Any = None, plain: Hook | None = None
+    ) -> None:
+        self._act, self._plain = act, plain
+        self._owner: Any = None if owner is None else weakref.ref(owner)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._act and self._act(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (OwnHook, ()) if self._plain is None else (partial, (self._plain, self._owner()))
 
 
 def step_without_hooks(optimizer: Optimizer, *args: Any) -> Any:
@@ -52,6 +71,17 @@ def step_hooks_wrapped(optimizer: Optimizer, wrap: Callable[[Hook], Hook]) -> It
     finally:
         for table, hooks in tables:
             table.update({key: hook for key, hook in hooks.items() if key in table})
+
+
+@contextmanager
+def hooks_postponed(optimizer: Optimizer, kind: str) -> Iterator[list[Hook]]:
+    """Take out for a while those that may know of the manager: its own, and all after."""
+    table = getattr(optimizer, f"_optimizer_{kind}_hooks", {})
+    later = dict(dropwhile(lambda item: not isinstance(item[1], OwnHook), table.items()))
+    try:
+        yield [table.pop(key) for key in later]
+    finally:
+        table.update(later)
 
 
 def hook_tables(*calls: str) -> dict[str, OrderedDict[int, Hook]]:

@@ -1,8 +1,10 @@
 """Tensors' gradient hooks, versions and holders."""
 
 import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -50,6 +52,20 @@ def without_memory(cls: type, shape: torch.Size, **facts: Any) -> Any:
     if not hasattr(Tensor, "_make_wrapper_subclass"):
         require("parts", Tensor, "_make_wrapper_subclass")
     return Tensor._make_wrapper_subclass(cls, shape, **facts)
+
+
+def make_resizable(part: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Let a slice of another storage be resized, as offloading code does, by first copying it."""
+    if hasattr(part, "_swap_data_ptr_"):
+        vars(part)["resize_"] = MethodType(_resize, weakref.ref(part))
+    return part
+
+
+def _resize(held: Any, size: int) -> Any:
+    part = held()
+    part._swap_data_ptr_(part.clone())
+    del vars(part)["resize_"]
+    return part.resize_(size)
 
 
 def may_be_in_backward() -> bool:

@@ -27,17 +27,18 @@ def of(gradient: Tensor) -> Region | None:
 
 
 def restrict(
-    parameter: Tensor, restrictions: dict[int, list[Region]], slot: int, region: Region
+    parameter: Tensor,
+    restrictions: dict[int, list[Region]],
+    slot: int,
+    more: list[Region],
+    only: bool,
 ) -> None:
-    if parameter.grad is None and _RESTRICTED in gradient_hooks(parameter):
-        restrictions.pop(slot, None)  # They were for a gradient that has been discarded.
+    """They are dropped once backward makes a gradient in the place of the present one."""
+    if not only and parameter.grad is None and _RESTRICTED in gradient_hooks(parameter):
         del gradient_hooks(parameter)[_RESTRICTED]
-    restrictions.setdefault(slot, []).append(region)
-    end_with_gradient(parameter, restrictions, slot)
-
-
-def end_with_gradient(parameter: Tensor, restrictions: dict[int, list[Region]], slot: int) -> None:
-    """Drop `restrictions[slot]` once backward makes a gradient in the place of the present one."""
+        restrictions.pop(slot, None)  # They were for a gradient that has been discarded.
+    restrictions[slot] = [] if only else restrictions.get(slot, [])
+    restrictions[slot] += more
     if parameter.grad is None:
         return
     gradient = weakref.ref(parameter.grad)

@@ -109,6 +109,13 @@ def padded(grid: Tensor, depth: int) -> Tensor:
     return grid.view([*grid.shape, *[1] * (depth - grid.ndim)])
 
 
+def deepened(grid: Tensor, shape: torch.Size, depth: int) -> Tensor:
+    """`grid`, or a copy of it that has at least `depth` dimensions of `shape`."""
+    if grid.ndim >= depth:
+        return grid
+    return padded(grid, depth).expand(shape[:depth]).clone(memory_format=torch.contiguous_format)
+
+
 class Piece(NamedTuple):
     """A region, and values shaped like its `extent`. The values are never changed in place."""
 

@@ -123,6 +123,15 @@ def pieces_of(gradient: Tensor) -> list[Piece]:
     return merged([Piece(Cells(shape, len(indices), flat), values)])
 
 
+def as_sparse(pieces: list[Piece], like: Tensor) -> Tensor:
+    """The inverse of `pieces_of` for a sparse gradient, which has at most one."""
+    if not pieces:
+        return torch.zeros_like(like, layout=torch.sparse_coo)
+    cells, values = pieces[0].as_cells(pieces[0].region.depth)
+    indices = torch.stack(cells.coordinates())
+    return torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=False)
+
+
 def _unsupported(what: str) -> ConflictError:
     return ConflictError(
         f"This gradient comes from optimgr.part and holds only regions, so it does not support "

@@ -16,13 +16,13 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from optimgr._schedules.nesting import family
 from optimgr._schedules.rehearsal import Rehearsal, in_charge
-from optimgr._schedules.seat import Group, Seat
+from optimgr._schedules.share import Group, Share
 
 
 def forecast(
     roots: Sequence[LRScheduler],
-    template: Seat,
-    newcomer: Seat,
+    template: Share,
+    newcomer: Share,
     *,
     witnessed: bool,
     proportional: bool,
@@ -35,7 +35,7 @@ def forecast(
 
     Args:
         roots: The outermost schedulers, in the order in which they were attached.
-        template: The seat that the newcomer's was derived from.
+        template: The share that the newcomer's was derived from.
         newcomer: Its `lr` is the answer by proportion.
         witnessed: Whether the template's rate is up to date and comes from a non-zero base.
         proportional: Whether all of the newcomer's bounds are in one ratio to the template's.
@@ -81,14 +81,14 @@ def _histories(roots: Sequence[LRScheduler]) -> list[tuple[Sequence[LRScheduler]
     return [(order, together) for order in (roots, roots[::-1]) for together in (True, False)]
 
 
-def _explains(rate: float, template: Seat) -> bool:
+def _explains(rate: float, template: Share) -> bool:
     real = template.options["lr"]
     # A rate that is updated from its last value drifts from its formula, more so in float32.
     coarse = isinstance(real, Tensor) and real.dtype != torch.float64
     return math.isclose(rate, float(real), rel_tol=1e-4 if coarse else 1e-9)
 
 
-def _has_floor(roots: Sequence[LRScheduler], template: Seat) -> bool:
+def _has_floor(roots: Sequence[LRScheduler], template: Share) -> bool:
     """Whether a group with a base of zero would have, or have had, a rate that is not zero."""
     if any(getattr(scheduler, "eta_min", 0) for scheduler in family(roots)):
         return True

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from optimgr._schedules.columns import Column, Kind
 from optimgr._schedules.forecast import forecast
+from optimgr._schedules.lists import Column, Kind
 from optimgr._schedules.nesting import family
-from optimgr._schedules.seat import (
+from optimgr._schedules.share import (
     SCHEDULER_KEYS,
     Group,
     Rate,
-    Seat,
+    Share,
     options_of,
     shaped_like,
     unshared,
@@ -22,30 +22,30 @@ from optimgr._schedules.seat import (
 _MARK_OF_LIST = {"base_momentums": "base_momentum", "max_momentums": "max_momentum"}
 
 
-def follow(roots: Sequence[LRScheduler], group: Group, leader: Seat) -> Seat:
+def follow(roots: Sequence[LRScheduler], group: Group, leader: Share) -> Share:
     """Make `group` continue exactly the present rate and schedule of `leader`."""
     if "lr" in leader.options:
         group["lr"] = unshared(leader.options["lr"])
     group.update(_missing_marks(group, leader))
     group.update(_cycled_momentum(roots, group, leader.options))
     entries = {column: unshared(entry) for column, entry in leader.entries.items()}
-    return Seat(leader.ancestor, options_of(group), entries)
+    return Share(leader.ancestor, options_of(group), entries)
 
 
 def join(
     roots: Sequence[LRScheduler],
     group: Group,
-    template: Seat,
+    template: Share,
     *,
     up_to_date: bool,
     given: Mapping[Column, Any],
-) -> Seat:
+) -> Share:
     """Put `group` where it would be, had it been there from the start.
 
     Args:
         roots: The outermost schedulers. With none, the group gets marks and keeps its rate.
         group: The new group, which is written to. Marks that it has already are kept.
-        template: The seat whose functions and bounds it takes.
+        template: The share whose functions and bounds it takes.
         up_to_date: Whether the template's rate is that of the present position.
         given: Entries that the user has chosen for it.
     """
@@ -59,7 +59,7 @@ def join(
         present = forecast(
             roots,
             template,
-            Seat(template.ancestor, options | {"lr": scaled.options["lr"]}, entries),
+            Share(template.ancestor, options | {"lr": scaled.options["lr"]}, entries),
             witnessed=up_to_date and bool(old),
             proportional=not given and "swa_lr" not in group,
         )
@@ -71,10 +71,10 @@ def join(
     for column in entries:
         if column.kind is Kind.PRESENT:
             entries[column] = unshared(group["lr"])
-    return Seat(template.ancestor, options, entries)
+    return Share(template.ancestor, options, entries)
 
 
-def _bases(template: Seat, group: Group) -> tuple[Rate, Rate]:
+def _bases(template: Share, group: Group) -> tuple[Rate, Rate]:
     """The template's and the group's rates that stand for the same point of the schedule."""
     for key in ("max_lr", "initial_lr"):
         if key in group and key in template.options:
@@ -83,12 +83,12 @@ def _bases(template: Seat, group: Group) -> tuple[Rate, Rate]:
     return template.options["lr"] if base is None else base, group["lr"]
 
 
-def _missing_marks(group: Group, source: Seat) -> Group:
+def _missing_marks(group: Group, source: Share) -> Group:
     missing = (SCHEDULER_KEYS & source.options.keys()) - group.keys()
     return {key: unshared(source.options[key]) for key in sorted(missing)}
 
 
-def _entries_from_marks(group: Group, template: Seat) -> dict[Column, Any]:
+def _entries_from_marks(group: Group, template: Share) -> dict[Column, Any]:
     return {
         column: group[_MARK_OF_LIST[column.name]]
         for column in template.entries

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import (
 
 from optimgr._native import schedulers as native
 from optimgr._schedules.nesting import family
-from optimgr._schedules.seat import Group, Seat
+from optimgr._schedules.share import Group, Share
 
 
 def in_charge(scheduler: LRScheduler) -> list[LRScheduler]:
@@ -36,12 +36,12 @@ def steps_taken(scheduler: LRScheduler) -> int:
 
 
 class Rehearsal:
-    """Copies of `roots` that schedule one stand-in group per seat, in plain floats."""
+    """Copies of `roots` that schedule one stand-in group per share, in plain floats."""
 
-    def __init__(self, roots: Sequence[LRScheduler], seats: Sequence[Seat]) -> None:
+    def __init__(self, roots: Sequence[LRScheduler], shares: Sequence[Share]) -> None:
         self.groups: list[Group] = [
-            {"params": [], **{key: _plain(value) for key, value in seat.options.items()}}
-            for seat in seats
+            {"params": [], **{key: _plain(value) for key, value in share.options.items()}}
+            for share in shares
         ]
         defaults = roots[0].optimizer.defaults
         optimizer = native.quiet_optimizer(param_groups=self.groups, defaults=defaults)
@@ -51,9 +51,9 @@ class Rehearsal:
             state = {name: self._stand_in(value) for name, value in vars(original).items()}
             state.pop("step", None)  # One patched onto the instance would step the original.
             vars(self._copies[id(original)]).update(state, optimizer=optimizer)
-        for column in seats[0].entries:
+        for column in shares[0].entries:
             if id(column.scheduler) in self._copies:
-                entries = [_plain(seat.entries[column]) for seat in seats]
+                entries = [_plain(share.entries[column]) for share in shares]
                 setattr(self._copies[id(column.scheduler)], column.name, entries)
 
     def next_rates(self, scheduler: LRScheduler) -> list[float]:

@@ -10,36 +10,36 @@ from torch import Tensor
 
 from optimgr._arena import ledger
 from optimgr._columns import Ints, split_by
-from optimgr._kernels.backends import Backends
-from optimgr._kernels.layout import Layout
-from optimgr._registry.registry import Registry
-from optimgr._state.entries import cloned, relaid
-from optimgr._state.packing import HAS, HOW_MANY, RANK, Entry
-from optimgr._state.store import StateStore
+from optimgr._copying import cloned
+from optimgr._kernels.layout import Layout, has_memory
+from optimgr._optimizers.rule import Entry
+from optimgr._state.entries import relaid
+from optimgr._state.packing import HAS, HOW_MANY, RANK
+from optimgr._state.state_store import StateStore
 
 
-def copies_of(store: StateStore, registry: Registry, slots: Ints) -> list[Entry]:
+def copies_of(store: StateStore, slots: Ints) -> list[Entry]:
     """Each slot's state, copied, with the store left as it is.
 
     Small tensors that are alike are views of one allocation, which a file holds as one record.
     Where state can be packed, `step` is a Python number, whichever form it is in now.
     """
-    columns, copies = registry.columns, list[Entry]({} for _ in range(len(slots)))
+    columns, copies = store.table.columns, list[Entry]({} for _ in range(len(slots)))
     planes = columns.planes[slots].astype(np.int64)
     packed, loose = np.flatnonzero(planes), np.flatnonzero(planes == 0)
     kinds = columns.layout[slots[packed]].astype(np.int64) * len(HOW_MANY) + planes[packed]
     for _, picked in split_by(kinds):
         alike = packed[picked]
-        _read_packed(store, registry, slots[alike], [copies[i] for i in alike.tolist()])
+        _read_packed(store, slots[alike], [copies[i] for i in alike.tolist()])
     originals = [store.peek(slot) for slot in slots[loose].tolist()]
     for i, copy in zip(loose.tolist(), _copy_loose(store, originals), strict=True):
         copies[i] = copy
     return copies
 
 
-def _read_packed(store: StateStore, registry: Registry, slots: Ints, into: list[Entry]) -> None:
+def _read_packed(store: StateStore, slots: Ints, into: list[Entry]) -> None:
     """For slots that have the same layout and planes."""
-    columns, layout = registry.columns, registry.layout_of(slots[0])
+    columns, layout = store.table.columns, store.table.layout_of(slots[0])
     keys, size = store.packer.keys(int(columns.planes[slots[0]])), layout.shape.numel()
     assert layout.strides is not None
     flat = torch.empty(len(slots) * len(keys) * size, dtype=layout.dtype, device=layout.device)
@@ -49,7 +49,7 @@ def _read_packed(store: StateStore, registry: Registry, slots: Ints, into: list[
     )
     views = flat.as_strided((len(slots) * len(keys), *layout.shape), (size, *layout.strides))
     planes = iter(views.unbind())
-    counts_steps = store.schema.counts_steps
+    counts_steps = store.table.rule.counts_steps
     for entry, clock in zip(into, columns.clock[slots].tolist(), strict=True):
         if counts_steps:
             entry["step"] = clock
@@ -57,13 +57,13 @@ def _read_packed(store: StateStore, registry: Registry, slots: Ints, into: list[
 
 
 def _copy_loose(store: StateStore, originals: list[Entry]) -> list[Entry]:
-    schema = store.schema
-    if not schema.stock:  # Another class may rely on each tensor having a storage to itself.
+    rule = store.table.rule
+    if not rule.stock:  # Another class may rely on each tensor having a storage to itself.
         return [cloned(entry) for entry in originals]
     copies, alike = [dict(entry) for entry in originals], defaultdict(list)
     for entry in copies:
         for key, value in entry.items():
-            if key == "step" and schema.rule is not None:
+            if key == "step" and rule.kernel is not None:
                 entry[key] = int(count) if (count := float(value)).is_integer() else count
             elif _is_stackable(value):
                 alike[value.shape, value.dtype, value.device].append((entry, key))
@@ -82,15 +82,16 @@ def _is_stackable(value: Any) -> bool:
         and value.layout is torch.strided
         and value.is_contiguous()
         and value.nbytes <= ledger.LARGEST_BLOCK
+        and has_memory(value)
     )
 
 
 class Delivery:
     """State that goes straight into new blocks of the arena, before it is any slot's."""
 
-    def __init__(self, store: StateStore, backends: Backends) -> None:
-        self._store, self._backends, self._schema = store, backends, store.schema
-        self._bits = {plane.key: 1 << bit for bit, plane in enumerate(self._schema.planes)}
+    def __init__(self, store: StateStore) -> None:
+        self._store, self._backends, self._rule = store, store.backends, store.table.rule
+        self._bits = {plane.key: 1 << bit for bit, plane in enumerate(self._rule.planes)}
         self._accepted: dict[tuple[Layout, int], list[tuple[Tensor, Entry]]] = defaultdict(list)
         self._written: list[tuple[Sequence[Tensor], Ints, int, Ints]] = []
 
@@ -102,7 +103,7 @@ class Delivery:
         for key, value in entry.items():
             if key in self._bits and type(value) is Tensor and value.dtype == layout.dtype:
                 planes |= self._bits[key]
-            elif not (key == "step" and self._schema.counts_steps and float(value).is_integer()):
+            elif not (key == "step" and self._rule.counts_steps and float(value).is_integer()):
                 return False
         if (layout, planes) not in self._accepted and not self._has_place_for(layout, planes):
             return False
@@ -118,10 +119,12 @@ class Delivery:
             sizes = np.full(len(entries), layout.nbytes * HOW_MANY[planes], np.int64)
             blocks = arena.allocate(sizes, layout.device)
             self._written.append((tensors, blocks, planes, clocks))
-            for bit, plane in enumerate(self._schema.planes):
+            for bit, plane in enumerate(self._rule.planes):
                 if HAS[bit, planes]:
                     values = (entry[plane.key] for entry in entries)
-                    sources = [v if layout.fits(v) else relaid(v, layout) for v in values]
+                    sources = [
+                        v if layout.fits(v) and has_memory(v) else relaid(v, layout) for v in values
+                    ]
                     starts = np.full(len(blocks), RANK[bit, planes] * layout.nbytes, np.int64)
                     arena.write(blocks, starts, sources)
 
@@ -129,10 +132,10 @@ class Delivery:
         for _, blocks, _, _ in self._written:
             self._store.packer.arena.free(blocks)
 
-    def commit(self, registry: Registry) -> None:
+    def commit(self) -> None:
         """For when every accepted tensor has a slot, with its present layout and no state."""
         for tensors, blocks, planes, clocks in self._written:
-            slots = registry.slots_of(tensors)
+            slots = self._store.table.slots_of(tensors)
             self._store.packer.commit(slots, blocks, np.full(len(slots), planes), clocks)
 
     def _has_place_for(self, layout: Layout, planes: int) -> bool:

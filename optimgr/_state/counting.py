@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from optimgr._native.tensors import add_to_each, version_of
-from optimgr._state.packing import Entry
+from optimgr._optimizers.rule import Entry
 
 _written = WeakTensorKeyDictionary()
 

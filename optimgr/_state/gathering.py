@@ -15,7 +15,9 @@ from torch import Tensor
 from optimgr._arena import ledger
 from optimgr._arena.chunks import new_chunk
 from optimgr._kernels.layout import Layout
-from optimgr._state.packing import Entry
+from optimgr._native.tensors import make_resizable
+from optimgr._optimizers.rule import Entry
+from optimgr._state.packing import may_move
 
 
 class Gatherer:
@@ -23,15 +25,12 @@ class Gatherer:
 
     def __init__(self) -> None:
         self._chunks: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._homes: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]
-        self._homes = weakref.WeakKeyDictionary()
+        self.homes: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]
+        self.homes = weakref.WeakKeyDictionary()
 
     @property
     def reserved_bytes(self) -> int:
         return sum(chunk.nbytes() for chunk in self._chunks)
-
-    def holds(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() in self._homes
 
     def gather(self, entries: Iterable[Entry], max_bytes: int | None) -> int:
         """Move what is scattered or in a chunk with holes. Returns the bytes moved."""
@@ -39,7 +38,7 @@ class Gatherer:
         for entry in entries:
             for key, value in entry.items():
                 if key != "step" and _is_small(value):
-                    homes[self._homes.get(value.untyped_storage())].append((entry, key))
+                    homes[self.homes.get(value.untyped_storage())].append((entry, key))
         kinds: defaultdict[tuple[torch.device, torch.dtype], list[tuple[Entry, str]]]
         kinds, moved = defaultdict(list), 0
         for home in list(homes):
@@ -64,10 +63,11 @@ class Gatherer:
         home, start = chunk.untyped_storage(), 0
         self._chunks.add(home)
         for (entry, key), value in zip(items, values, strict=True):
-            storage = home[start : start + value.nbytes]  # Saves at its own size, unlike a view.
+            # A storage of its own saves at its own size, unlike a view.
+            storage = make_resizable(home[start : start + value.nbytes])
             with torch.inference_mode(False):
                 entry[key] = Layout.of(value).over(storage)
-            self._homes[storage] = home
+            self.homes[storage] = home
             start += value.nbytes
 
 
@@ -76,5 +76,6 @@ def _is_small(value: object) -> bool:
         isinstance(value, Tensor)
         and Layout.of(value).lane is not None
         and value.nbytes <= ledger.LARGEST_BLOCK
-        and not (value.requires_grad or value.is_meta or (value.is_cpu and value.is_shared()))
+        and not value.is_meta
+        and may_move(value)
     )

@@ -1,76 +1,106 @@
 """What `optimizer.state` is while some state may be packed."""
 
 from collections import defaultdict
-from collections.abc import Iterator, MutableMapping
-from typing import Any
+from collections.abc import Callable, ItemsView, Iterator, MutableMapping, ValuesView
+from typing import Any, TypeVar
 
 import numpy as np
 
-from optimgr._registry.registry import Registry
-from optimgr._state.packing import Entry, Packer
+from optimgr._guard import Guard
+from optimgr._optimizers.rule import Entry
+from optimgr._state.packing import Packer
+from optimgr._table.table import ParamTable
+
+T = TypeVar("T")
 
 
 class StateMapping(MutableMapping[Any, Entry]):
-    """Acts as torch's `defaultdict(dict)`, and makes loose whatever is looked at."""
+    """Acts as torch's `defaultdict(dict)`, and makes loose whatever is looked at.
 
-    def __init__(self, loose: dict[Any, Entry], registry: Registry, packer: Packer) -> None:
-        self.loose = loose
-        self._registry = registry
+    Any thread may use it. It waits for a call that is at work on another.
+    """
+
+    def __init__(
+        self, loose: dict[Any, Entry], table: ParamTable, packer: Packer, guard: Guard
+    ) -> None:
+        self._loose, self._table, self._guard = loose, table, guard
         self._packer: Packer | None = packer
+
+    def lend(self, slot: int) -> Entry:
+        assert self._packer is not None
+        entry = self._loose[self._table.tensors[slot]] = self._packer.lend(slot)
+        return entry
 
     def dissolve(self) -> None:
         """Make everything loose for good, so that this object no longer needs the manager."""
-        for key in self:
-            self[key]
+        for slot in self._packed_slots().tolist():
+            self.lend(slot)
         self._packer = None
 
     def __getitem__(self, key: Any) -> Entry:
-        entry = self.loose.get(key)
-        if entry is None:
+        with self._guard.lock:
+            if (entry := self._loose.get(key)) is not None:
+                return entry
             slot = self._packed_slot(key)
-            entry = self.loose[key] = self._packer.lend(slot) if slot and self._packer else {}
-        return entry
+            return self._guarded(self.lend, slot) if slot else self._loose.setdefault(key, {})
 
     def __setitem__(self, key: Any, entry: Entry) -> None:
-        if (slot := self._packed_slot(key)) and self._packer:
-            self._packer.release(np.array([slot]))
-        self.loose[key] = entry
+        with self._guard.lock:
+            if slot := self._packed_slot(key):
+                self._guarded(self._overwrite, np.array([slot]), {key: entry})
+            else:
+                self._loose[key] = entry
 
     def __delitem__(self, key: Any) -> None:
-        if not self._packed_slot(key):
-            del self.loose[key]
-        if self._packer:
-            self._packer.release(np.array([self._registry.slot_of(key)]))
+        with self._guard.lock:
+            if slot := self._packed_slot(key):
+                self._guarded(self._overwrite, np.array([slot]), {})
+            else:
+                del self._loose[key]
 
     def __contains__(self, key: object) -> bool:
-        return key in self.loose or bool(self._packed_slot(key))
+        with self._guard.lock:
+            return key in self._loose or bool(self._packed_slot(key))
 
     def __iter__(self) -> Iterator[Any]:
         # In slot order, whatever the form, so that looking does not change the order.
-        keys = [*self.loose, *self._registry.tensors_at(self._packed_slots())]
-        return iter(sorted(keys, key=self._registry.slot_of))
+        with self._guard.lock:
+            keys = [*self._loose, *self._table.tensors_at(self._packed_slots())]
+            keys.sort(key=self._table.slot_of)
+        return iter(keys)
 
     def __len__(self) -> int:
-        return len(self.loose) + len(self._packed_slots())
+        with self._guard.lock:
+            return len(self._loose) + len(self._packed_slots())
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+        with self._guard.lock:
+            return self[key] if key in self else default  # noqa: SIM401
+
+    def items(self) -> "_Items":
+        return _Items(self)
+
+    def values(self) -> "_Values":
+        return _Values(self)
 
     def pop(self, key: Any, *default: Any) -> Any:
-        return super().pop(key) if key in self else self.loose.pop(key, *default)
+        with self._guard.lock:
+            self.get(key)
+            return self._loose.pop(key, *default)
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
-        if key not in self:
-            self[key] = default
-        return self[key]
+        with self._guard.lock:
+            return self[key] if key in self else self._loose.setdefault(key, default)
 
     def clear(self) -> None:
-        self.loose.clear()
-        if self._packer:
-            self._packer.release(self._registry.everything())
+        with self._guard.lock:
+            self._guarded(self._overwrite, self._packed_slots(), {})
+            self._loose.clear()
 
     def copy(self) -> defaultdict[Any, Entry]:
-        return defaultdict(dict, self.items())
+        """All entries as of one moment."""
+        with self._guard.lock:
+            return defaultdict(dict, self.items())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return defaultdict, (dict,), None, None, iter(self.items())
@@ -78,9 +108,37 @@ class StateMapping(MutableMapping[Any, Entry]):
     def __repr__(self) -> str:
         return repr(self.copy())
 
+    def _guarded(self, act: Callable[..., T], *args: Any) -> T:
+        if not self._guard.is_mine:
+            return self._guard.run(False, act, *args)
+        self._guard.check(changes=False)
+        return act(*args)
+
+    def _overwrite(self, slots: Any, entries: dict[Any, Entry]) -> None:
+        if self._packer is not None:
+            self._packer.release(slots)
+        self._loose.update(entries)
+
     def _packed_slot(self, key: object) -> int:
-        slot = self._registry.slot_of(key)
-        return slot if self._packer and self._registry.columns.planes[slot] else 0
+        slot = self._table.slot_of(key) or self._table.unlisted.get(id(key), 0)
+        return slot if self._packer and self._table.columns.planes[slot] else 0
 
     def _packed_slots(self) -> Any:
-        return np.flatnonzero(self._registry.columns.planes if self._packer else [])
+        return np.flatnonzero(self._table.columns.planes if self._packer else [])
+
+
+class _Items(ItemsView[Any, Entry]):
+    """It skips what another thread removes meanwhile, where `state[key]` would put it back."""
+
+    _mapping: StateMapping
+
+    def __iter__(self) -> Iterator[tuple[Any, Entry]]:
+        state = self._mapping
+        return ((key, entry) for key in state if (entry := state.get(key, ...)) is not ...)
+
+
+class _Values(ValuesView[Entry]):
+    _mapping: StateMapping
+
+    def __iter__(self) -> Iterator[Entry]:
+        return (entry for _, entry in self._mapping.items())

@@ -1,9 +1,8 @@
 """Packed state: a parameter's planes, one after another in one block of the arena."""
 
 import weakref
-from typing import Any, TypeAlias
+from typing import NamedTuple
 
-import attrs
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,26 +10,25 @@ from torch import Tensor
 from optimgr._arena import ledger
 from optimgr._arena.arena import Arena
 from optimgr._columns import Ints, Mask, split_by
-from optimgr._kernels.backends import Backends
+from optimgr._kernels.layout import has_memory
+from optimgr._kernels.routing import Backends
 from optimgr._kernels.tables import COUNT, STATE, STEP
-from optimgr._registry.registry import Registry
-from optimgr._schemas import Schema, new_step
+from optimgr._native.tensors import make_resizable
+from optimgr._optimizers.rule import Entry, new_step
+from optimgr._table.table import ParamTable
 
-Entry: TypeAlias = dict[str, Any]
-
-# A set of planes is a bit mask over the schema's planes. These tables are indexed by it.
+# A set of planes is a bit mask over the rule's planes. These tables are indexed by it.
 HAS = (np.arange(8) >> np.arange(3)[:, None]) & 1
 RANK = np.cumsum(HAS, axis=0) - HAS
 HOW_MANY = HAS.sum(axis=0)
 
 
-@attrs.frozen
-class Loan:
+class Loan(NamedTuple):
     """A pinned block. Each view of it has its own storage, which lives as long as any alias."""
 
     block: int
     planes: int
-    storages: tuple[weakref.ref[torch.UntypedStorage], ...]
+    storages: list[weakref.ref[torch.UntypedStorage]]
 
     @property
     def is_over(self) -> bool:
@@ -38,25 +36,28 @@ class Loan:
 
 
 class Packer:
-    """Owns the columns `block`, `planes` and `clock`. `planes` is 0 unless the state is packed."""
+    """Owns the columns `block`, `planes` and `clock`. They are 0 unless the state is packed."""
 
-    def __init__(self, registry: Registry, schema: Schema, backends: Backends) -> None:
+    def __init__(self, table: ParamTable, backends: Backends) -> None:
         self.arena = Arena(backends.copy)
         self.loans: dict[int, Loan] = {}  # By slot.
         self._strays: list[Loan] = []  # Loans whose slot has let go of the block.
-        self._registry, self._schema, self._columns = registry, schema, registry.columns
+        self._table, self._columns = table, table.columns
         self._columns.block[:] = self._columns.planes[:] = 0
 
     def sizes(self, slots: Ints, planes: Ints) -> Ints:
-        sizes: Ints = self._registry.layouts.nbytes[self._columns.layout[slots]] * HOW_MANY[planes]
+        sizes: Ints = self._table.layouts.nbytes[self._columns.layout[slots]] * HOW_MANY[planes]
         return sizes
 
     def are_small(self, slots: Ints, planes: Ints) -> Mask:
         return self.sizes(slots, planes) <= ledger.LARGEST_BLOCK
 
+    def keys(self, planes: int) -> list[str]:
+        return [plane.key for bit, plane in enumerate(self._table.rule.planes) if planes >> bit & 1]
+
     def addresses(self, slots: Ints, blocks: Ints, planes: Ints) -> Ints:
-        """One row per plane of the schema, with 0 where a plane is absent."""
-        nbytes = self._registry.layouts.nbytes[self._columns.layout[slots]]
+        """One row per plane of the rule, with 0 where a plane is absent."""
+        nbytes = self._table.layouts.nbytes[self._columns.layout[slots]]
         if len(planes) and (planes == planes[0]).all():
             planes = planes[:1]
         addresses: Ints = (self.arena.addresses(blocks) + RANK[:, planes] * nbytes) * HAS[:, planes]
@@ -68,9 +69,12 @@ class Packer:
         spans[STATE:COUNT, at] = self.addresses(slots, columns.block[slots], columns.planes[slots])
         spans[STEP, at] = columns.clock[slots] + 1
 
+    def set_clocks(self, slots: Ints, counts: Ints) -> None:
+        self._columns.clock[slots] = counts
+
     def allocate(self, slots: Ints, planes: Ints) -> Ints:
         """Uninitialised blocks, to be handed to `commit` or freed."""
-        layouts = self._registry.layouts
+        layouts = self._table.layouts
         sizes, blocks = self.sizes(slots, planes), np.zeros(len(slots), np.int64)
         try:
             for index, picked in split_by(layouts.lane[self._columns.layout[slots]]):
@@ -89,32 +93,28 @@ class Packer:
 
     def release(self, slots: Ints) -> None:
         """Give up the slots' blocks. One that is on loan is freed when its views are gone."""
-        slots = slots[self._columns.block[slots].nonzero()]
-        if not len(slots):
-            return
-        packed = slots
         if self.loans:
-            lent = self._columns.planes[slots] == 0
-            self._strays += map(self.loans.pop, slots[lent].tolist())
-            packed = slots[~lent]
-        self.arena.free(self._columns.block[packed])
-        self._columns.block[slots] = self._columns.planes[slots] = 0
+            self._strays += [self.loans.pop(slot) for slot in slots.tolist() if slot in self.loans]
+        if len(slots := slots[self._columns.block[slots].nonzero()]):
+            self.arena.free(self._columns.block[slots])
+            self._columns.block[slots] = self._columns.planes[slots] = 0
 
     def collect_strays(self) -> None:
-        over = {loan.block for loan in self._strays if loan.is_over}
-        if over:
+        if over := {loan.block for loan in self._strays if loan.is_over}:
             self._strays = [loan for loan in self._strays if loan.block not in over]
             for block in over:
                 self.arena.unpin(block)
             self.arena.free(np.fromiter(over, np.int64))
 
+    # Between the two forms
+
     def views(self, slot: int) -> Entry:
         """Packed state as torch would keep it. The views are valid until the arena next changes."""
         block, planes = int(self._columns.block[slot]), int(self._columns.planes[slot])
-        layout, entry = self._registry.layout_of(slot), {}
+        layout, entry = self._table.layout_of(slot), {}
         with torch.inference_mode(False):
-            if self._schema.counts_steps:
-                group = self._registry.record_of(slot).options
+            if self._table.rule.counts_steps:
+                group = self._table.options_of(slot)
                 entry["step"] = new_step(int(self._columns.clock[slot]), group, layout.device)
             for rank, key in enumerate(self.keys(planes)):
                 storage = self.arena.storage(block, rank * layout.nbytes, layout.nbytes)
@@ -123,62 +123,56 @@ class Packer:
 
     def lend(self, slot: int) -> Entry:
         """Make packed state loose. The caller keeps the entry, which is now the state."""
-        entry = self.views(slot)
-        block, planes = int(self._columns.block[slot]), int(self._columns.planes[slot])
-        storages = tuple(weakref.ref(entry[key].untyped_storage()) for key in self.keys(planes))
-        self.loans[slot] = Loan(block, planes, storages)
+        entry, columns = self.views(slot), self._columns
+        block, planes = int(columns.block[slot]), int(columns.planes[slot])
+        storages = [make_resizable(entry[key].untyped_storage()) for key in self.keys(planes)]
+        self.loans[slot] = Loan(block, planes, list(map(weakref.ref, storages)))
         self.arena.pin(block)
-        self._columns.planes[slot] = 0
+        columns.block[slot] = columns.planes[slot] = 0
         return entry
 
     def planes_of(self, slot: int, entry: Entry) -> int:
         """The entry's planes, or 0 if packing it would lose anything."""
-        layout, planes, expected = self._registry.layout_of(slot), 0, 0
-        for bit, plane in enumerate(self._schema.planes):
+        rule, layout, planes, expected = self._table.rule, self._table.layout_of(slot), 0, 0
+        for bit, plane in enumerate(rule.planes):
             if (value := entry.get(plane.key)) is not None:
-                if not (isinstance(value, Tensor) and layout.fits(value) and _is_private(value)):
+                if not (isinstance(value, Tensor) and layout.fits(value) and may_move(value)):
                     return 0
                 planes, expected = planes | 1 << bit, expected + 1
-        if self._schema.counts_steps:
+        if rule.counts_steps:
             step, expected = entry.get("step"), expected + 1
             if not isinstance(step, Tensor | int | float) or not float(step).is_integer():
                 return 0
         return planes if len(entry) == expected else 0
 
-    def absorb(self, slots: Ints, entries: list[Entry], planes: Ints) -> None:
+    def pack(self, slots: Ints, entries: list[Entry], planes: Ints) -> None:
         """Make loose state packed. The caller drops the entries."""
         clocks = np.array([int(entry.get("step", 1)) for entry in entries], np.int64)
-        returned = np.array(list(map(self._is_loan, slots.tolist(), entries, planes)), np.bool_)
-        new = np.flatnonzero(~returned)
-        blocks = self.allocate(slots[new], planes[new])
-        nbytes = self._registry.layouts.nbytes[self._columns.layout[slots[new]]]
-        for bit, plane in enumerate(self._schema.planes):
-            has = HAS[bit, planes[new]] != 0
-            tensors = [entries[i][plane.key] for i in new[has].tolist()]
-            self.arena.write(blocks[has], (RANK[bit, planes[new]] * nbytes)[has], tensors)
-        self.commit(slots[new], blocks, planes[new], 0)
-        for slot in slots[returned].tolist():
-            self.arena.unpin(self.loans.pop(slot).block)
-        self._columns.planes[slots], self._columns.clock[slots] = planes, clocks
+        back = np.array(list(map(self._is_as_lent, slots.tolist(), entries, planes)), np.bool_)
+        new, blocks = np.flatnonzero(~back), np.zeros(len(slots), np.int64)
+        blocks[new] = self.allocate(slots[new], planes[new])
+        nbytes = self._table.layouts.nbytes[self._columns.layout[slots]]
+        for bit, plane in enumerate(self._table.rule.planes):
+            at = new[HAS[bit, planes[new]] != 0]
+            tensors = [entries[i][plane.key] for i in at.tolist()]
+            self.arena.write(blocks[at], RANK[bit, planes[at]] * nbytes[at], tensors)
+        for i in np.flatnonzero(back).tolist():
+            blocks[i] = block = self.loans.pop(int(slots[i])).block
+            self.arena.unpin(block)
+        self.commit(slots, blocks, planes, clocks)
 
-    def keys(self, planes: int) -> list[str]:
-        return [plane.key for bit, plane in enumerate(self._schema.planes) if planes >> bit & 1]
-
-    def _is_loan(self, slot: int, entry: Entry, planes: int) -> bool:
-        """Whether the entry still holds exactly the views that were lent."""
-        loan = self.loans.get(slot)
-        if loan is None or loan.planes != planes:
+    def _is_as_lent(self, slot: int, entry: Entry, planes: int) -> bool:
+        if (loan := self.loans.get(slot)) is None or loan.planes != planes:
             return False
         address = int(self.arena.addresses(np.array([loan.block]))[0])
+        views = zip(map(entry.__getitem__, self.keys(planes)), loan.storages, strict=True)
         return all(
-            entry[key].untyped_storage() is storage()
-            and entry[key].data_ptr() == address + rank * entry[key].nbytes
-            for rank, (key, storage) in enumerate(
-                zip(self.keys(planes), loan.storages, strict=True)
-            )
+            view.untyped_storage() is storage() and view.data_ptr() == address + rank * view.nbytes
+            for rank, (view, storage) in enumerate(views)
         )
 
 
-def _is_private(tensor: Tensor) -> bool:
-    """False for memory that other processes, or autograd, rely on staying where it is."""
-    return not tensor.requires_grad and not (tensor.is_cpu and tensor.is_shared())
+def may_move(tensor: Tensor) -> bool:
+    """False for memory that is gone, or that other processes or autograd rely on."""
+    shared = tensor.requires_grad or (tensor.is_cpu and tensor.is_shared())
+    return not shared and has_memory(tensor)

@@ -17,9 +17,10 @@ from optimgr._errors import (
     suggest,
 )
 from optimgr._manager import OptimizerManager
+from optimgr._verbs import spec
 
 CLOCKS = ("epoch", "step")
-VERBS = ("add", "remove", "move", "freeze", "freeze_except", "thaw", "reset_state")
+VERBS = tuple(name for name, declared in spec.VERBS.items() if declared.in_plans)
 
 _EXAMPLE = "{'epoch': 2, 'thaw': 'backbone', 'lr': 1e-4}"
 _DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -110,7 +111,8 @@ def _whole_number(key: str, written: object) -> int:
 
 
 def _target(verb: str, written: object) -> str | list[str] | None:
-    if isinstance(written, str) or (written is None and verb in ("thaw", "reset_state")):
+    default = inspect.signature(getattr(OptimizerManager, verb)).parameters["target"].default
+    if isinstance(written, str) or (written is None and default is None):
         return written
     if isinstance(written, list | tuple) and all(isinstance(name, str) for name in written):
         return list(written)

@@ -15,7 +15,9 @@ Held = dict[nn.Module, nn.Module | None]
 
 def held_layers(managers: Iterable[OptimizerManager]) -> Held:
     """Each held layer with its parent."""
-    return {layer: up for manager in managers for layer, up in manager._core.holds.items()}
+    return {
+        layer: up for manager in managers for layer, up in manager._table.holds.layers().items()
+    }
 
 
 def mend(before: Held, after: Held) -> None:

@@ -1,4 +1,4 @@
-"""Checking a whole plan by running it on hollow managers, with the verbs' own refusals."""
+"""Checking a whole plan by running it on blank managers, with the verbs' own refusals."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from optimgr._errors import OptimgrError
 from optimgr._manager import OptimizerManager
+from optimgr.lightning._blanks import blank_copies
 from optimgr.lightning._entries import CLOCKS, Entry
-from optimgr.lightning._hollow import hollow_copies
 from optimgr.lightning._plan import clocks_of
 
 
@@ -19,7 +19,7 @@ def rehearse(
     """Raise what `entries` would raise when they fall due. Nothing real changes."""
     if not entries:
         return
-    copies, queues = hollow_copies(managers), _queues(entries, trainer)
+    copies, queues = blank_copies(managers), _queues(entries, trainer)
     while queues := sorted(filter(None, queues), key=lambda queue: queue[0].position):
         _advance_one(queues, copies)
 

@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch.utils.hooks import RemovableHandle
 
-from optimgr._operations.checkpoints.shapes import match_shapes
+from optimgr._checkpoint.shapes import match_shapes
 
 
 def expect_resized_weights(module: LightningModule) -> RemovableHandle:

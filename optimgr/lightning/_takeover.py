@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from optimgr._distributed import engine_for
 from optimgr._distributed.ddp.replica import Replica
+from optimgr._distributed.ranks import engine_for
 from optimgr._errors import ConflictError
 from optimgr._manager import OptimizerManager
 
@@ -23,13 +23,13 @@ class _StandIn(OptimizerManager):
     @property
     def optimizer(self) -> Optimizer:
         """Where `LearningRateMonitor` looks, to name the rates and to see each optimizer once."""
-        return self._core.optimizer
+        return self._table.optimizer
 
     def __getattr__(self, name: str) -> Any:
         """Methods of the optimizer's own, such as `eval()` of a schedule-free one."""
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._core.optimizer, name)
+        return getattr(self._table.optimizer, name)
 
 
 @attrs.define(eq=False)
@@ -62,13 +62,13 @@ class Takeover:
         if isinstance(self._wrapper, DistributedDataParallel):  # Lightning has discarded it.
             Replica.of(self._wrapper).retire()
             for manager in self.managers:
-                manager._core.engine, manager._core.warned_of_ranks = None, True
+                manager._ranks.go_alone()
         self._wrapper = None
 
     def undo(self) -> None:
         """Give the module back frozen as it came, for `configure_optimizers` to see again."""
         for manager in self.managers:
-            if isinstance(manager, _StandIn) and not manager._core.unwrapped:
+            if isinstance(manager, _StandIn) and not manager._table.is_closed:
                 manager.unwrap(force=True)
         for tensor, flag in self._flags.items():
             tensor.requires_grad_(flag)
@@ -86,8 +86,8 @@ def _manage(
         )
     else:
         manager = optimizer
-    if manager._core.engine is None:  # The module knows nothing of the wrapper around it.
-        manager._core.run_on(engine_for(manager._core.optimizer, trainer.strategy.model))
+    if manager._ranks.engine is None:  # The module knows nothing of the wrapper around it.
+        manager._ranks.run_on(engine_for(manager._table, trainer.strategy.model))
     for config in trainer.lr_scheduler_configs:
         if isinstance(config.scheduler, LRScheduler) and config.scheduler.optimizer is optimizer:
             manager.attach(config.scheduler)

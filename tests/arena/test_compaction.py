@@ -8,7 +8,7 @@ from torch import optim
 
 from optimgr import OptimizerManager
 from optimgr._kernels import reference
-from optimgr._kernels.backends import Backends
+from optimgr._kernels.routing import Backends
 from tests.operations.support import state_of
 from tests.oracle import (
     assert_same,

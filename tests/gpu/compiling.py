@@ -18,8 +18,9 @@ from triton.backends.compiler import GPUTarget
 
 from optimgr._kernels import tables
 from optimgr._kernels.gpu.backend import TritonBackend
+from optimgr._optimizers import known
 
-RULES = {name: getattr(tables, name) for name in ("SGD", "ADAM", "ADAGRAD", "RMSPROP")}
+RULES = {name: getattr(known, name).record for name in ("SGD", "ADAM", "ADAGRAD", "RMSPROP")}
 DTYPES = ("float32", "float16", "bfloat16")
 INSTRUCTION = re.compile(r"\b(?:ld\.global|st\.global|ld\.local|st\.shared|div|sqrt|fma)\.[\w.]+")
 

@@ -8,13 +8,14 @@ from torch import optim
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from optimgr import OptimgrError, OptimizerManager
-from optimgr._kernels import backends, tables
-from optimgr._kernels.backends import Backends
+from optimgr._kernels import routing
 from optimgr._kernels.gpu import backend as gpu
-from optimgr._kernels.gpu import constants, transfer
+from optimgr._kernels.gpu import rules, transfer
+from optimgr._kernels.routing import Backends
 from optimgr._kernels.tables import Lane
 from optimgr._native.symbols import dlpack_describer
-from optimgr._registry import layouts
+from optimgr._optimizers import known
+from optimgr._table import layouts
 from tests.gpu.cases import managed, pair, params_on
 from tests.oracle import assert_trained_alike, make_params, train
 
@@ -37,8 +38,8 @@ def no_compiler(monkeypatch):
 
 def slightly_wrong_rate(monkeypatch):
     def constants_of(options):
-        table = constants.constants_of(options)
-        table[:, constants.LR] *= 1.001
+        table = rules.constants_of(options)
+        table[:, rules.LR] *= 1.001
         return table
 
     monkeypatch.setattr(gpu, "constants_of", constants_of)
@@ -78,14 +79,14 @@ def test_a_kernel_that_fails_its_check_gives_way_to_torch(device, monkeypatch, p
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("rule", ["SGD", "ADAM", "ADAGRAD", "RMSPROP"])
 def test_every_kernel_passes_its_check(device, rule, dtype, clocked):
-    assert Backends("triton", getattr(tables, rule)).get(Lane(device, dtype), clocked=clocked)
+    assert Backends("triton", getattr(known, rule)).get(Lane(device, dtype), clocked=clocked)
 
 
 @pytest.mark.usefixtures("_unchecked")
 def test_the_check_leaves_no_trace(device):
     calls, random_state = [], torch.get_rng_state()
     with register_optimizer_step_pre_hook(lambda *args: calls.append(args)):
-        assert Backends("triton", tables.ADAM).get(Lane(device, torch.float32))
+        assert Backends("triton", known.ADAM).get(Lane(device, torch.float32))
     assert not calls
     assert torch.equal(torch.get_rng_state(), random_state)
 
@@ -129,12 +130,12 @@ def test_tensors_are_located_without_python(device, monkeypatch):
     ],
 )
 def test_which_backend_is_meant_for_a_lane(choice, lane, name):
-    assert Backends(choice, tables.ADAM).route(lane)[0] == name
+    assert Backends(choice, known.ADAM).route(lane)[0] == name
 
 
 def test_without_triton_auto_uses_torch_and_triton_is_refused(monkeypatch):
-    monkeypatch.setattr(backends, "_has_triton", lambda: False)
-    assert Backends("auto", tables.ADAM).route(CUDA) == (None, "Triton is not installed")
+    monkeypatch.setattr(routing, "_has_triton", lambda: False)
+    assert Backends("auto", known.ADAM).route(CUDA) == (None, "Triton is not installed")
     with pytest.raises(OptimgrError, match="not installed"):
         OptimizerManager(optim.Adam(make_params(4)), backend="triton")
 
@@ -151,7 +152,7 @@ def test_without_a_gpu_or_the_interpreter_triton_is_refused(monkeypatch):
 def test_addresses_are_never_followed_on_the_wrong_side(device):
     other = CUDA if device.type == "cpu" else Lane(torch.device("cpu"), torch.float32)
     with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
-        gpu.TritonBackend().prepare(tables.ADAM, other, clocked=False)
+        gpu.TritonBackend().prepare(known.ADAM, other, clocked=False)
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])
@@ -163,6 +164,6 @@ def test_after_a_graph_capture_no_kernel_serves_and_no_state_moves(monkeypatch, 
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         train([(optimizer, params)], 1)
-    assert manager._core.backends.get(CUDA) is None
+    assert manager._store.backends.get(CUDA) is None
     if backend == "torch":  # Under "auto", numba would still pack this CPU state.
         assert manager.compact().moved_bytes == 0

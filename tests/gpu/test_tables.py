@@ -8,14 +8,13 @@ from torch import nn, optim
 from optimgr._kernels.gpu import backend as gpu
 from optimgr._kernels.gpu import step
 from optimgr._kernels.tables import CLOCK, COUNT, FIELDS, REPEAT, STATE, Lane, Transfer
-from optimgr._schemas import schema_for
+from optimgr._optimizers.known import rule_for
 from tests.gpu.cases import OPTIONS
 from tests.oracle import assert_same
 
 
 def options_of(optimizer):
-    schema = schema_for(optimizer)
-    return np.array([schema.read_options(optimizer.param_groups[0])], schema.rule)
+    return rule_for(type(optimizer)).read({0: optimizer.param_groups[0]})[0]
 
 
 def span_over(rows, start, count):
@@ -31,7 +30,7 @@ def test_each_cell_of_a_clocked_table_steps_by_its_own_count(device, cls, repeat
         return cls([param], lr=0.02, **OPTIONS[cls][1])
 
     generator, template = torch.Generator().manual_seed(0), build(torch.zeros(1))
-    keys = [plane.key for plane in schema_for(template).planes]
+    keys = [plane.key for plane in rule_for(type(template)).planes]
     before = torch.rand(STATE + len(keys), 1500, generator=generator)
     ticks = torch.tensor([1, 2, 7, 3000], dtype=torch.int32).repeat(400)
     memory, clocks = before.to(device, copy=True), ticks.to(device)

@@ -13,7 +13,7 @@ from torch import optim
 from optimgr import OptimizerManager
 from optimgr._kernels.cpu import backend, team
 from optimgr._native import objects, symbols
-from optimgr._state import probing
+from optimgr._table import probing
 from tests.operations.support import refused, run_python, threads
 from tests.oracle import assert_trained_alike, give_gradients, make_params, train, twins_of
 
@@ -200,7 +200,7 @@ def test_the_probe_checks_many_tensors_for_an_optimizer_without_a_kernel(choice)
     manager, stock = OptimizerManager(optim.NAdam(params), backend=choice), optim.NAdam(twins)
     train([(manager, params), (stock, twins)], 2)
     assert_trained_alike(manager, params, stock, twins, exact=True)
-    assert (manager._core.store.probe is None) == (choice == "torch")
+    assert (manager._table.probe is None) == (choice == "torch")
     give_gradients(params, seed=0)
     params[7].grad.data = torch.ones(3)
     with refused(manager, RuntimeError, "has shape"):

@@ -8,12 +8,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from optimgr._kernels import reference, rows, tables
 from optimgr._kernels.cpu import backend
 from optimgr._kernels.tables import Lane
+from optimgr._optimizers import known
 from tests.operations.support import threads
 
 
 @pytest.fixture(params=[torch.float32, torch.float64])
 def dtype(request):
-    backend.prepare(tables.ADAM, Lane(torch.device("cpu"), request.param), clocked=True)
+    backend.prepare(known.ADAM, Lane(torch.device("cpu"), request.param), clocked=True)
     return request.param
 
 

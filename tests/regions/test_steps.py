@@ -373,7 +373,7 @@ def test_a_class_that_counts_in_its_groups_is_refused_even_if_registered():
 
 def test_clocks_survive_a_new_dict_of_the_same_tensors_and_their_loss_is_told():
     manager, p, oracle = build("Adam")
-    optimizer = manager._core.optimizer
+    optimizer = manager._table.optimizer
     step(manager, p, oracle, [[0]])
     manager.state[p] = {key: value.to("cpu") for key, value in manager.state[p].items()}
     step(manager, p, oracle, [[0, 1]])

@@ -146,6 +146,13 @@ class Run:
             self.schedules.attach(scheduler, owners=(self.optimizer,))
         self.optimizer.step()
 
+    def __getstate__(self):
+        return vars(self) | {"schedules": self.schedules.to_plain()}
+
+    def __setstate__(self, state):
+        vars(self).update(state, schedules=Schedules(state["optimizer"]))
+        self.schedules.take_plain(state["schedules"])
+
     @property
     def groups(self):
         return self.optimizer.param_groups
@@ -160,9 +167,9 @@ class Run:
 
     def add(self, base, *, like=None, keep_rate=False, **options):
         group = self.new_group(base, **options)
-        seat = self.schedules.seat(group, like=like, keep_rate=keep_rate)
+        share = self.schedules.share_for(group, like=like, keep_rate=keep_rate)
         self.groups.append(group)
-        self.schedules.admit(seat)
+        self.schedules.admit([share])
         return group
 
     def remove(self, position):

@@ -91,20 +91,20 @@ def test_keep_rate_continues_a_group_bit_for_bit(build):
 
 
 @every_case
-def test_a_seat_changes_nothing_until_it_is_admitted(build):
+def test_a_share_changes_nothing_until_it_is_admitted(build):
     run, twin = Run(build, [0.1]), Run(build, [0.1, 0.03, 0.4])
     run.step(6)
     twin.step(6)
     before = copy.deepcopy([each.state_dict() for each in (run.optimizer, *run.schedulers)])
     groups = [run.new_group(0.03), run.new_group(0.4)]
-    seats = [run.schedules.seat(group) for group in groups]
+    shares = [run.schedules.share_for(group) for group in groups]
     after = [each.state_dict() for each in (run.optimizer, *run.schedulers)]
     for state in before + after:
         state.pop("after", None)
     assert after == before
-    for group, seat in zip(groups, seats, strict=True):
+    for group, share in zip(groups, shares, strict=True):
         run.groups.append(group)
-        run.schedules.admit(seat)
+        run.schedules.admit([share])
     assert run.trace(6) == close(twin.trace(6))
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import optim
 
 from optimgr import OptimizerManager
-from optimgr._schemas import register_optimizer
+from optimgr._optimizers.known import register_optimizer
 from optimgr._state import gathering
 from tests.operations.support import every_optimizer, state_of
 from tests.oracle import assert_same, assert_trained_alike, make_params, train, twins_of

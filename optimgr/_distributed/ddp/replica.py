@@ -86,7 +86,7 @@ class Replica:
 
     # Told by managers and parts
 
-    def follow(self, frozen: Iterable[Tensor], *, edited_by_hand: bool) -> None:
+    def adapt(self, frozen: Iterable[Tensor], *, edited_by_hand: bool) -> None:
         """After a verb on every rank. New values are rank 0's when it returns."""
         self._kept.difference_update(frozen)
         self._stale = True
@@ -170,7 +170,7 @@ class Replica:
             if changed:
                 self._take_stock(all_values=False)
             changed |= self._agree_on_parts()
-        except ConflictError:
+        except BaseException:
             self._stale, self._ask_for_parts = changed, True
             raise
         return changed and self._rebuild()

@@ -1,7 +1,6 @@
 """The numba backend: launches kernels on as many threads as torch is set to use."""
 
 import sys
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,14 +12,15 @@ from optimgr._kernels.cpu import step as steps
 from optimgr._kernels.cpu.team import crew
 from optimgr._kernels.rows import tuned
 from optimgr._kernels.tables import FIELDS, Lane, Options, Transfer
+from optimgr._optimizers.rule import Rule
 
 _ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
 
 
-def prepare(rule: np.dtype[Any], lane: Lane, *, clocked: bool) -> None:
+def prepare(rule: Rule, lane: Lane, *, clocked: bool) -> None:
     """Compile, or load from the cache, by running each kernel on no work."""
     none, spans = np.zeros(0, np.int64), np.zeros((FIELDS, 1), np.int64)
-    step(spans, np.zeros(1, rule), lane, clocked=clocked)
+    step(spans, np.zeros(1, rule.record), lane, clocked=clocked)
     transfer.copy(none, none, none, *crew())
     if clocked:
         ticking.tick(np.zeros((FIELDS, 0), np.int64))

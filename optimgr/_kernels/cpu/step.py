@@ -15,7 +15,6 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
-from optimgr._kernels import tables
 from optimgr._kernels.cpu.team import shared
 from optimgr._kernels.tables import CLOCK, COUNT, FRESH, GRAD, GROUP, PARAM, REPEAT, STATE, STEP
 from optimgr._native.compiler import (
@@ -27,6 +26,7 @@ from optimgr._native.compiler import (
     prefetch,
     size_of,
 )
+from optimgr._optimizers import known
 
 _GRAIN = 16_384  # Numbers per thread, below which waking it costs more than it saves.
 _LINE = 64  # Bytes in a cache line.
@@ -162,10 +162,13 @@ def _rmsprop_update(o: Any, p: Any, g: Any, s: Any, n: Any, a: Any, b: Any, zero
 
 
 _RULES = {
-    numba.from_dtype(tables.SGD): (_sgd_factors, _sgd_update),
-    numba.from_dtype(tables.ADAM): (_adam_factors, _adam_update),
-    numba.from_dtype(tables.ADAGRAD): (_adagrad_factors, _adagrad_update),
-    numba.from_dtype(tables.RMSPROP): (_rmsprop_factors, _rmsprop_update),
+    numba.from_dtype(rule.record): functions
+    for rule, functions in {
+        known.SGD: (_sgd_factors, _sgd_update),
+        known.ADAM: (_adam_factors, _adam_update),
+        known.ADAGRAD: (_adagrad_factors, _adagrad_update),
+        known.RMSPROP: (_rmsprop_factors, _rmsprop_update),
+    }.items()
 }
 
 
@@ -266,13 +269,13 @@ def _plain(low: Any, high: Any, spans: Any, ends: Any, options: Any, zero: Any) 
 def _clocked(low: Any, high: Any, spans: Any, ends: Any, options: Any, zero: Any) -> None:
     """Update the numbers from `low` to `high`, where spans share a group and each has clocks."""
     o = options[spans[GROUP, 0]]
-    known, memo = np.full(_MEMO, -1, np.int32), np.full((_MEMO, 2), zero)
+    counts, memo = np.full(_MEMO, -1, np.int32), np.full((_MEMO, 2), zero)
     a, b = np.full(_TILE, zero), np.full(_TILE, zero)
     span = _span_of(low, ends)
     while span < len(ends) and ends[span] - spans[COUNT, span] < high:
         if span + _LOOKAHEAD < len(ends):
             _prefetch_span(spans, span + _LOOKAHEAD, zero)
-        clock, repeat = pointer(spans[CLOCK, span], known[0]), spans[REPEAT, span]
+        clock, repeat = pointer(spans[CLOCK, span], counts[0]), spans[REPEAT, span]
         first, last = _share(spans, ends, span, low, high)
         for start in range(first, last, _TILE):
             n, cell, done = min(_TILE, last - start), start // repeat, 0
@@ -282,8 +285,8 @@ def _clocked(low: Any, high: Any, spans: Any, ends: Any, options: Any, zero: Any
                 while cell < cells and clock[cell] == step:
                     cell += 1
                 key = step & (_MEMO - 1)
-                if known[key] != step:
-                    known[key] = step
+                if counts[key] != step:
+                    counts[key] = step
                     memo[key, 0], memo[key, 1] = _factors(o, step)
                 until, run_a, run_b = min(cell * repeat - start, n), memo[key, 0], memo[key, 1]
                 for i in range(np.uint64(done), np.uint64(until)):

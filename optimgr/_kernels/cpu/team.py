@@ -18,7 +18,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from optimgr._kernels.backends import IMPORTED_IN
+from optimgr._kernels.routing import IMPORTED_IN
 from optimgr._native.compiler import BYTES, called
 from optimgr._native.symbols import openmp_fork
 

@@ -13,10 +13,10 @@ from optimgr._columns import Ints
 from optimgr._kernels import reference
 from optimgr._kernels.gpu import selfcheck, step, transfer
 from optimgr._kernels.gpu.blocks import THREADS
-from optimgr._kernels.gpu.constants import constants_of
-from optimgr._kernels.gpu.rules import RULES
+from optimgr._kernels.gpu.rules import RULES, constants_of
 from optimgr._kernels.gpu.uploads import Mirrors, upload
 from optimgr._kernels.tables import Lane, Options, Transfer
+from optimgr._optimizers.rule import Rule
 
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
@@ -27,7 +27,7 @@ class TritonBackend:
     def __init__(self) -> None:
         self._mirrors: dict[tuple[Lane, bool], Mirrors] = {}
 
-    def prepare(self, rule: np.dtype[Any], lane: Lane, *, clocked: bool) -> None:
+    def prepare(self, rule: Rule, lane: Lane, *, clocked: bool) -> None:
         # Tables hold raw addresses, and the host cannot follow a device's, nor the reverse.
         if step.INTERPRETED.value != (lane.device.type == "cpu"):
             raise RuntimeError(
@@ -42,7 +42,7 @@ class TritonBackend:
             return
         mirrors = self._mirrors.setdefault((lane, clocked), Mirrors(lane.device))
         table, blocks, base_step = step.tabulate(spans, lane.dtype.itemsize)
-        variant = RULES[options.dtype], _DTYPES[lane.dtype], clocked
+        variant = RULES[options.dtype][1], _DTYPES[lane.dtype], clocked
         with _working_on(lane.device):
             args = mirrors.of(table), spans.shape[1], base_step, mirrors.of(constants_of(options))
             launch(step.step_spans, blocks, *args, *variant)
@@ -75,5 +75,5 @@ def _vouch_for_copy(device: torch.device) -> None:
 
 
 @functools.cache
-def _vouch_for_step(rule: np.dtype[Any], lane: Lane, clocked: bool) -> None:
+def _vouch_for_step(rule: Rule, lane: Lane, clocked: bool) -> None:
     selfcheck.check_step(TritonBackend(), rule, lane, clocked)

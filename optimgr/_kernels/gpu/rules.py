@@ -1,38 +1,36 @@
 """The update rules, in float32.
 
-A rule takes its group's constants `o`, the step count (one, or one per element) and blocks of
-values, gradients and three state planes. It returns the new values and planes. A plane that an
-option switches off comes back as it was.
+A rule is two functions. Its `constants` are worked out from the groups' options in float64, since
+in float32 `1 - 0.999` is already wrong in its fifth digit. Its arithmetic takes one group's
+constants `o`, the step count (one, or one per element) and blocks of values, gradients and three
+state planes. It returns the new values and planes. A plane that an option switches off comes back
+as it was.
 
 Triton's `/` and `sqrt` are approximations, so the rules use the correctly rounded ones.
 """
 
+from typing import Any
+
+import numpy as np
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 from triton.language import tensor
 
-from optimgr._kernels import tables
-from optimgr._kernels.gpu.constants import (
-    ALPHA,
-    AMSGRAD,
-    BETA1,
-    BETA2,
-    CENTERED,
-    DECAY,
-    EPS,
-    LOG1,
-    LOG2,
-    LR,
-    LR_DECAY,
-    MOMENTUM,
-    NESTEROV,
-    REST,
-    REST1,
-    REST2,
-    SHARE,
-    SHRINK,
-    SIGN,
-)
+from optimgr._kernels.tables import Options
+from optimgr._optimizers import known
+
+WIDTH = tl.constexpr(16)
+LR, SIGN, DECAY, INITIAL, EPS, MOMENTUM = map(tl.constexpr, range(6))  # The rest are each rule's.
+
+
+def constants_of(o: Options) -> NDArray[np.float32]:
+    """One row per group."""
+    table = np.zeros((len(o), WIDTH.value), np.float32)
+    c = table.T
+    c[LR], c[SIGN], c[DECAY] = o["lr"], np.where(o["maximize"], -1, 1), o["weight_decay"]
+    RULES[o.dtype][0](o, c)
+    return table
 
 
 @triton.jit
@@ -57,6 +55,13 @@ def _correction(log_beta: tensor, step: tensor) -> tensor:
     return tl.where(x > -0.5, -x * series, 1 - tl.exp(x))
 
 
+SHARE, NESTEROV = map(tl.constexpr, range(6, 8))
+
+
+def _sgd_constants(o: Options, c: Any) -> None:
+    c[MOMENTUM], c[SHARE], c[NESTEROV] = o["momentum"], 1 - o["dampening"], o["nesterov"]
+
+
 @triton.jit
 def _sgd(
     o: tensor, step: tensor, value: tensor, grad: tensor, velocity: tensor, s1: tensor, s2: tensor
@@ -67,6 +72,17 @@ def _sgd(
     change = tl.where(tl.load(o + NESTEROV) != 0, grad + momentum * moved, moved)
     change = tl.where(momentum != 0, change, grad)
     return value - tl.load(o + LR) * change, tl.where(momentum != 0, moved, velocity), s1, s2
+
+
+SHRINK, BETA1, REST1, LOG1, BETA2, REST2, LOG2, AMSGRAD = map(tl.constexpr, range(6, 14))
+
+
+def _adam_constants(o: Options, c: Any) -> None:
+    decoupled = np.where(o["decoupled_weight_decay"], o["weight_decay"], 0)
+    c[DECAY], c[SHRINK] = o["weight_decay"] - decoupled, 1 - o["lr"] * decoupled
+    c[BETA1], c[REST1], c[BETA2], c[REST2] = o["beta1"], 1 - o["beta1"], o["beta2"], 1 - o["beta2"]
+    c[LOG1], c[LOG2] = np.log(np.maximum([o["beta1"], o["beta2"]], np.finfo(np.float64).tiny))
+    c[EPS], c[AMSGRAD] = o["eps"], o["amsgrad"]
 
 
 @triton.jit
@@ -84,6 +100,13 @@ def _adam(
     return value * tl.load(o + SHRINK) - change, mean, square, tl.where(amsgrad, v, peak)
 
 
+LR_DECAY = tl.constexpr(6)
+
+
+def _adagrad_constants(o: Options, c: Any) -> None:
+    c[EPS], c[LR_DECAY], c[INITIAL] = o["eps"], o["lr_decay"], o["initial_accumulator_value"]
+
+
 @triton.jit
 def _adagrad(
     o: tensor, step: tensor, value: tensor, grad: tensor, total: tensor, s1: tensor, s2: tensor
@@ -92,6 +115,14 @@ def _adagrad(
     grad = _gradient(o, grad, value)
     total += grad * grad
     return value - tl.div_rn(a * grad, tl.sqrt_rn(total) + tl.load(o + EPS)), total, s1, s2
+
+
+ALPHA, REST, CENTERED = map(tl.constexpr, range(6, 9))
+
+
+def _rmsprop_constants(o: Options, c: Any) -> None:
+    c[ALPHA], c[REST], c[CENTERED] = o["alpha"], 1 - o["alpha"], o["centered"]
+    c[EPS], c[MOMENTUM] = o["eps"], o["momentum"]
 
 
 @triton.jit
@@ -116,4 +147,9 @@ def _rmsprop(
     return value - tl.load(o + LR) * change, square, velocity, mean
 
 
-RULES = {tables.SGD: _sgd, tables.ADAM: _adam, tables.ADAGRAD: _adagrad, tables.RMSPROP: _rmsprop}
+RULES = {
+    known.SGD.record: (_sgd_constants, _sgd),
+    known.ADAM.record: (_adam_constants, _adam),
+    known.ADAGRAD.record: (_adagrad_constants, _adagrad),
+    known.RMSPROP.record: (_rmsprop_constants, _rmsprop),
+}

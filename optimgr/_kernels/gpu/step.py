@@ -8,7 +8,7 @@ from triton.language import tensor
 from optimgr._columns import Ints
 from optimgr._kernels import tables
 from optimgr._kernels.gpu.blocks import THREADS, VECTOR, cut, find
-from optimgr._kernels.gpu.constants import INITIAL, WIDTH
+from optimgr._kernels.gpu.rules import INITIAL, WIDTH
 
 INTERPRETED = tl.constexpr(not isinstance(find, triton.JITFunction))
 

@@ -1,0 +1,164 @@
+"""Deciding what of a checkpoint fits the manager. Nothing here changes anything."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+from torch import Tensor, nn
+
+from optimgr._checkpoint import layers, matching
+from optimgr._checkpoint.metadata import Kind, is_count, outline
+from optimgr._checkpoint.reading import WHOLE_ROUTE, Checkpoint
+from optimgr._columns import Ints
+from optimgr._errors import InvalidValueError, suggest
+from optimgr._optimizers.known import rule_for
+from optimgr._optimizers.rule import Rule
+from optimgr._results import LoadResult
+from optimgr._table.names import generated
+from optimgr._table.table import ParamTable
+from optimgr._verbs import admission
+
+_MOST_NAMES = 10  # In an error message, of each sort.
+_LOST = "its state is not as it was saved"
+_CAST = "its state has the dtype"
+_DTYPE = re.compile(r"(?<=[:,\[])[a-z]\w*")  # In an outline.
+_MOST_STEPS = 1 << 53
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Fit:
+    members: dict[int, Tensor]  # By position: every tensor that joins its saved group.
+    loaded: dict[int, Tensor]  # Those of them that also take their saved state.
+    missing: Ints
+    held: list[tuple[nn.Module, nn.Module | None]]
+    result: LoadResult
+
+
+def fit(
+    table: ParamTable, checkpoint: Checkpoint, slots: Ints, *, strict: bool, by_position: bool
+) -> Fit:
+    metadata, rule = checkpoint.metadata, table.rule
+    from_torch = any(rule_for(cls).stock for cls in type(table.optimizer).__mro__)
+    tensors, missing = matching.match(table, checkpoint, slots, by_position=by_position)
+    members, loaded, causes, unexpected, seen = {}, {}, {}, [], set()
+    for position, tensor in enumerate(tensors):
+        if tensor is None:
+            unexpected.append(position)
+        elif id(tensor) in seen:
+            causes[position] = "it is tied to another parameter now, and was not when saved"
+        else:
+            seen.add(id(tensor))
+            if not table.slot_of(tensor):
+                admission.check_trainable(table, [tensor])
+            members[position] = tensor
+            kind = metadata.kinds[metadata.kind_of[position]] if metadata else None
+            entry = checkpoint.entries[position]
+            if cause := _misfit(rule, tensor, entry, kind) or _miscount(entry, from_torch):
+                causes[position] = cause
+            else:
+                loaded[position] = tensor
+
+    wanted = metadata.held if metadata else []
+    held = layers.find(table, wanted)
+    names = checkpoint.names or []
+    if checkpoint.names is None and (unexpected or causes):
+        names = table.names_of(slots) + list(map(generated, range(len(slots), len(tensors))))
+    result = LoadResult(
+        missing=tuple(table.names_of(missing)) if len(missing) else (),
+        unexpected=(*(names[i] for i in unexpected), *(n for n in wanted if n not in held)),
+        mismatched=tuple(names[i] for i in causes),
+    )
+    if result != LoadResult() and (strict or rule.couples_tensors):
+        raise InvalidValueError(_explain(table, result, list(causes.values())))
+    if rule.couples_tensors:
+        _check_history(table, checkpoint, list(members.values()))
+    return Fit(
+        members=members, loaded=loaded, missing=missing, held=list(held.values()), result=result
+    )
+
+
+def _misfit(rule: Rule, tensor: Tensor, entry: Mapping[str, Any], kind: Kind | None) -> str | None:
+    """Why `entry` cannot be the state of `tensor`, if it cannot."""
+    shape = tensor.shape
+    if kind is not None:
+        if list(shape) != kind.shape:
+            return f"saved with shape {tuple(kind.shape)}, now {tuple(shape)}"
+        if (found := outline(entry)) != kind.state:
+            cast = _DTYPE.sub("", found) == _DTYPE.sub("", kind.state)
+            was, now = (", ".join(sorted({*_DTYPE.findall(o)})) for o in (kind.state, found))
+            return f"{_CAST} {now}, and was saved in {was}: cast it back" if cast else _LOST
+    if not rule.is_understood:
+        return None
+    if rule.stock and rule.counts_steps and entry:
+        if not is_count(entry.get("step")):
+            return "its state has no step count"
+        for plane in rule.planes:
+            if plane.when is None and plane.key not in entry:
+                return f"its state has no {plane.key!r}"
+    for key, value in entry.items():
+        if not isinstance(value, Tensor):
+            if value is not None and any(key == plane.key for plane in rule.planes):
+                return f"its {key!r} is not a tensor"
+        elif value.shape != shape and not _is_summary(rule, key, value, tensor):
+            return f"its {key!r} has shape {tuple(value.shape)}, not {tuple(shape)}"
+    return None
+
+
+def _miscount(entry: Mapping[str, Any], from_torch: bool) -> str | None:
+    """A class that has nothing from torch's may count from below zero."""
+    if is_count(step := entry.get("step")):
+        count = float(step)  # type: ignore[arg-type]
+        if not (0 if from_torch else -_MOST_STEPS) <= count <= _MOST_STEPS:
+            return f"no run has a step count of {count}"
+    return None
+
+
+def _is_summary(rule: Rule, key: str, value: Tensor, tensor: Tensor) -> bool:
+    """Whether state that is not shaped like `tensor` is one number, or a factor over its rows."""
+    if key == "step" or key in rule.scalars or not rule.stock:
+        return value.numel() == 1
+    if rule.elementwise or value.ndim != tensor.ndim:
+        return False
+    sizes = zip(value.shape, tensor.shape, strict=True)
+    return [ours for ours, theirs in sizes if ours != theirs] == [1]
+
+
+def _check_history(table: ParamTable, checkpoint: Checkpoint, tensors: list[Tensor]) -> None:
+    """For an optimizer whose state is vectors over all its parameters."""
+    if len(tensors) != len(table) or not table.slots_of(tensors).all():
+        table.rule.refuse_if_coupled("load the state of other parameters")
+    size = sum(tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors)
+    for entry in checkpoint.entries if table.rule.stock else ():
+        for key, value in entry.items():
+            if isinstance(value, Tensor) and value.ndim and value.shape != (size,):
+                raise InvalidValueError(
+                    f"The saved {key!r} has shape {tuple(value.shape)}, but the parameters have "
+                    f"{size} values in all. Build the optimizer as it was when saved."
+                )
+
+
+def _explain(table: ParamTable, result: LoadResult, causes: list[str]) -> str:
+    def listing(title: str, items: list[str]) -> str:
+        more = f" and {len(items) - _MOST_NAMES:,} more" if len(items) > _MOST_NAMES else ""
+        return f"{title}: {', '.join(items[:_MOST_NAMES])}{more}."
+
+    lines = ["The checkpoint does not fit this manager."]
+    if result.missing:
+        lines.append(listing("Managed, but missing from it", list(map(repr, result.missing))))
+    if result.unexpected:
+        names = list(map(repr, result.unexpected))
+        hint = suggest(result.unexpected[0], result.missing[:1000])
+        if table.model is None:
+            hint += " Pass model= to the manager, so that it can find what it does not manage."
+        lines.append(listing("Saved, but unexpected here", names) + hint)
+    if result.mismatched:
+        pairs = zip(result.mismatched, causes, strict=True)
+        lines.append(listing("Mismatched", [f"{name!r} ({cause})" for name, cause in pairs]))
+        if _LOST in causes:
+            lines.append(WHOLE_ROUTE)
+        elif any("shape" in cause for cause in causes):
+            lines.append("After grow() or prune(), call match_shapes() first.")
+    if not table.rule.couples_tensors:
+        lines.append("Pass strict=False to load what fits.")
+    return "\n".join(lines)

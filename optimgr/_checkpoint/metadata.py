@@ -1,0 +1,154 @@
+"""What a checkpoint holds beside torch's `state` and `param_groups`.
+
+A parameter's *position* is its place in `param_groups`, counted across all groups.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from optimgr._checkpoint import records
+from optimgr._formats import CHECKPOINT, damaged
+
+
+@attrs.frozen(kw_only=True)
+class Kind:
+    """What many parameters have in common."""
+
+    shape: list[int]
+    dtype: str
+    state: str  # An outline.
+
+
+@attrs.frozen(kw_only=True)
+class GroupFacts:
+    size: int
+    keys: list[Any]
+    label: str
+    start: dict[str, Any]
+    ancestor: int
+
+
+@attrs.frozen(kw_only=True)
+class Grids:
+    """A parameter's clocks by cell."""
+
+    ticks: Tensor
+    scalars: dict[str, Tensor]
+
+
+@attrs.frozen(kw_only=True)
+class Template:
+    """The schedulers' share of the last group that was removed."""
+
+    ancestor: int
+    options: dict[str, Any]
+    entries: list[Any]
+    position: list[int] | None
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Metadata:
+    """Each field is described in docs/checkpoints.md.
+
+    One with a default is left out while it is empty. Any other change takes a new version.
+    """
+
+    optimizer: str
+    names: list[str]
+    given: list[int]
+    generated: list[int]
+    membership_changed: bool
+    issuer: str
+    unmanaged: dict[str, bool]
+    departed: list[str]
+
+    kinds: list[Kind]
+    kind_of: list[int]
+    other_state: dict[str, str]
+    other_keys: dict[str, str]
+    steps: float
+
+    groups: list[GroupFacts]
+    labels_issued: int
+    last_start: dict[str, Any]
+    last_removed: Template | None
+    group_state: list[Any] = attrs.Factory(list)
+
+    frozen: list[int]
+    no_grad: list[int]
+    offloaded: list[int]
+    held: list[str]
+    padding_rows: dict[str, int | None]
+    norm_groups: dict[str, int] = attrs.Factory(dict)
+
+    regional: list[int]
+    clocks: dict[int, Grids]
+    frozen_cells: dict[int, Tensor]
+
+    def __attrs_post_init__(self) -> None:
+        count = len(self.names)
+        if not count == len(self.kind_of) == sum(group.size for group in self.groups):
+            raise ValueError("names, kinds and groups disagree on the number of parameters")
+        _check_range(self.kind_of, len(self.kinds))
+        for positions in (self.given, self.generated, self.frozen, self.no_grad, self.offloaded):
+            _check_range(positions, count)
+        _check_range([*self.regional, *self.clocks, *self.frozen_cells], count)
+        grids = [(i, g) for i, c in self.clocks.items() for g in (c.ticks, *c.scalars.values())]
+        for position, grid in (*grids, *self.frozen_cells.items()):
+            if list(grid.shape) != self.kinds[self.kind_of[position]].shape[: grid.ndim]:
+                raise ValueError(f"a grid does not fit the shape of {self.names[position]!r}")
+        # A kernel takes them as they are.
+        ticks, cells = [each.ticks for each in self.clocks.values()], self.frozen_cells.values()
+        if any(t.dtype != torch.int32 or t.layout != torch.strided or (t < 0).any() for t in ticks):
+            raise ValueError("step counts by cell must be int32, and at least 0")
+        if any(grid.dtype != torch.bool for grid in cells):
+            raise ValueError("frozen cells must have the dtype bool")
+        if min(self.norm_groups.values(), default=1) < 1:
+            raise ValueError("a GroupNorm has no groups")
+
+    def encode(self) -> tuple[int, dict[str, Any]]:
+        return CHECKPOINT.encode(records.to_plain(self))
+
+    @classmethod
+    def decode(cls, encoded: Any) -> "Metadata":
+        fields = CHECKPOINT.decode(encoded)
+        try:
+            metadata: Metadata = records.from_plain(cls, fields)
+        except ValueError as error:
+            damaged(f"its metadata is invalid ({error})")
+        return metadata
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def outline(value: Any) -> str:
+    """The keys, lengths and dtypes in nested state. It shows whether all of it has arrived."""
+    if isinstance(value, Tensor):
+        return dtype_name(value.dtype)
+    if isinstance(value, Mapping):
+        items = [repr(k) if k == "step" else f"{k!r}:{outline(v)}" for k, v in value.items()]
+        return "{" + ",".join(sorted(items)) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(outline, value)) + "]"
+    return ""
+
+
+def total_steps(entries: Iterable[Any]) -> float:
+    """The sum of all step counts. It shows whether anything has trained since a save."""
+    counts = (entry.get("step", 0) for entry in entries if isinstance(entry, Mapping))
+    return sum((float(count) for count in counts if is_count(count)), 0.0)
+
+
+def is_count(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+def _check_range(indices: list[int], count: int) -> None:
+    if indices and not 0 <= min(indices) <= max(indices) < count:
+        raise ValueError("an index is out of range")

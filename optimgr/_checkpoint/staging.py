@@ -1,0 +1,112 @@
+"""Copying saved state to where it will live, while the manager is still as it was."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from optimgr._checkpoint.fitting import Fit
+from optimgr._checkpoint.metadata import dtype_name
+from optimgr._checkpoint.reading import Checkpoint
+from optimgr._checkpoint.regrouping import Draft
+from optimgr._copying import cloned
+from optimgr._edit.edit import Edit
+from optimgr._kernels.layout import Layout, require_memory
+from optimgr._optimizers.rule import Entry, Rule, new_step
+from optimgr._state import entries
+from optimgr._state.bulk import Delivery
+from optimgr._state.clocks import Clocks
+from optimgr._state.param_state import ParamState
+from optimgr._state.state_store import StateStore
+
+
+@attrs.frozen(eq=False)
+class Staged:
+    """It shares nothing with the checkpoint."""
+
+    packed: Delivery
+    loose: dict[int, ParamState]  # By position.
+    other_state: dict[Any, Any]
+    replaces_cells: bool  # A stock optimizer's checkpoint says nothing of frozen regions.
+
+
+def stage(
+    store: StateStore, edit: Edit, checkpoint: Checkpoint, fit: Fit, drafts: list[Draft]
+) -> Staged:
+    table, metadata, rule = store.table, checkpoint.metadata, store.table.rule
+    grids, offloaded = (metadata.clocks, set(metadata.offloaded)) if metadata else ({}, set())
+    groups = [d.options for d, n in zip(drafts, checkpoint.sizes, strict=True) for _ in range(n)]
+    staged = Staged(Delivery(store), {}, cloned(checkpoint.other_state), metadata is not None)
+    for position, tensor in fit.loaded.items():
+        entry, group, grid = checkpoint.entries[position], groups[position], grids.get(position)
+        if metadata is not None:
+            cells = metadata.frozen_cells.get(position)
+        else:
+            cells = table.frozen_cells.get(table.slot_of(tensor))
+            cells = cells if cells is None or cells.shape == tensor.shape[: cells.ndim] else None
+        away = position in offloaded and not tensor.is_cpu
+        is_plain = grid is None and cells is None and not away
+        if is_plain and (not entry or staged.packed.offer(tensor, entry, group)):
+            continue
+        dtype = metadata.kinds[metadata.kind_of[position]].dtype if metadata else None
+        entry = _placed(entry, tensor, group, rule, dtype)
+        entry |= entries.suited(entry, tensor, group, rule)
+        entry |= (on_host := entries.on_host(entry) if away else {})
+        clocks = Clocks(grid.ticks.contiguous(), grid.scalars).copy(tensor.device) if grid else None
+        staged.loose[position] = ParamState(
+            entry, clocks, cloned(cells, tensor.device), (*on_host,)
+        )
+    edit.unless_applied(staged.packed.cancel)
+    staged.packed.write()
+    return staged
+
+
+def _placed(
+    entry: Entry, tensor: Tensor, group: Mapping[str, Any], rule: Rule, dtype: str | None
+) -> Entry:
+    """A copy of `entry` for `tensor`, whose dtype was `dtype` at the save, where that is known.
+
+    State keeps its dtype, unless it had the parameter's and the parameter has another now.
+    """
+    layout = Layout.of(tensor)
+
+    def is_like_its_parameter(value: Tensor) -> bool:
+        if dtype is None:
+            return rule.stock and (value.is_floating_point() or value.is_complex())
+        return dtype_name(value.dtype) == dtype
+
+    def place(key: str, value: Any) -> Any:
+        if type(value) is dict:
+            return {name: place(name, item) for name, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(place(key, item) for item in value)
+        if key == "step" and rule.kernel is not None:
+            return new_step(float(value), group, tensor.device)
+        if not isinstance(value, Tensor):  # An old torch kept counts as numbers.
+            is_due = rule.stock and not rule.by_rows and key in ("step", *rule.scalars)
+            return new_step(value, group, tensor.device) if is_due else cloned(value)
+        require_memory(value)
+        if key == "step":
+            on_device = group.get("fused") or group.get("capturable")
+            return cloned(value, tensor.device if on_device else None)
+        converts = is_like_its_parameter(value) and not rule.is_scalar(key, value, layout.shape)
+        wanted = layout._replace(dtype=layout.dtype if converts else value.dtype)
+        plain = type(value) is Tensor and value.layout is torch.strided
+        if plain and hasattr(tensor, "device_mesh") and value.ndim and value.shape == tensor.shape:
+            return _shard_like(tensor, value, wanted.dtype)
+        if plain and value.shape == wanted.shape and wanted.lane is not None:
+            return entries.relaid(value, wanted)
+        return value.detach().to(wanted.device, wanted.dtype, copy=True)
+
+    return {key: place(key, value) for key, value in entry.items()}
+
+
+def _shard_like(sharded: Any, whole: Tensor, dtype: torch.dtype) -> Tensor:
+    """This rank's share of state that every rank has whole. It takes no collective."""
+    from torch.distributed.tensor import distribute_tensor  # Slow to import.
+
+    mesh, placements = sharded.device_mesh, sharded.placements
+    shard = distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None)
+    return shard.to(sharded.device, dtype, copy=True)

@@ -1,0 +1,275 @@
+"""An edit: all that can fail happens as it is written, and nothing can as it is applied."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Self
+
+import attrs
+import numpy as np
+from torch import Tensor
+
+from optimgr._columns import Ints
+from optimgr._copying import cloned
+from optimgr._edit import catching_up
+from optimgr._edit.storage import resize_in_place
+from optimgr._errors import postponed, warn
+from optimgr._guard import Admits, Guard
+from optimgr._kernels.layout import Layout
+from optimgr._schedules import Share
+from optimgr._state import entries, memory
+from optimgr._state.param_state import ParamState
+from optimgr._state.state_store import StateStore
+from optimgr._table import group_state
+from optimgr._table.groups import GroupRecord
+from optimgr._table.holds import Layers
+from optimgr._table.table import ParamTable
+
+_Call = tuple[Callable[..., object], tuple[Any, ...]]
+
+
+class Edit:
+    """Each method allocates what its change needs, and queues the change.
+
+    The end of the `with` block applies them in order, unless the block raised. No signal is handled
+    and no call admitted in between, and warnings wait.
+    """
+
+    def __init__(self, table: ParamTable, store: StateStore, guard: Guard) -> None:
+        self._table, self._store, self._guard = table, store, guard
+        self._changes: list[_Call] = []
+        self._afterwards: deque[_Call] = deque()
+        self._undoing: list[_Call] = []
+        self._frees = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                self.apply()
+        finally:
+            for undo, args in reversed(self._undoing):
+                undo(*args)
+
+    def apply(self) -> None:
+        """For a verb that reads its result off what it has done."""
+        table, store, guard = self._table, self._store, self._guard
+        changes, self._changes, self._undoing, warnings = self._changes, [], [], list[Any]()
+        admits, guard.admits, token = guard.admits, Admits.NOTHING, postponed.set(warnings)
+        try:
+            for change, args in changes:
+                change(*args)
+            catching_up.settle(table, store)
+            if self._frees and store.auto_compact:
+                memory.tidy(store)
+        finally:
+            guard.admits = admits
+            postponed.reset(token)
+        afterwards, self._afterwards = self._afterwards, deque()
+        if afterwards or warnings:
+            with ExitStack() as each:  # Even if one raises.
+                for act, args in reversed([*afterwards, *((warn, told) for told in warnings)]):
+                    each.callback(act, *args)
+
+    def then(self, change: Callable[..., object], *args: Any) -> None:
+        """Queue a change that cannot fail."""
+        self._changes.append((change, args))
+
+    def unless_applied(self, undo: Callable[..., object], *args: Any) -> None:
+        self._undoing.append((undo, args))
+
+    def unseen(self) -> AbstractContextManager[None]:
+        """For changes that are made at once, and undone `unless_applied`."""
+        return self._guard.admitting(Admits.NOTHING)
+
+    # Membership
+
+    def open_groups(self, shares: Mapping[GroupRecord, Share]) -> None:
+        if shares:
+            self.then(self._table.open_groups, shares)
+
+    def add(
+        self,
+        tensors: list[Tensor],
+        record: GroupRecord,
+        names: Mapping[int, str],
+        *,
+        frozen: bool | None = None,
+    ) -> None:
+        """`names` goes by id. `frozen` also sets `requires_grad`, unless it is None."""
+        self._expect(tensors)
+        self._table.columns.reserve(len(tensors))
+        self.then(self._add, tensors, list(map(Layout.of, tensors)), record, names, frozen)
+
+    def remove(self, slots: Ints) -> None:
+        if len(slots):
+            self._frees = True
+            self._release_owners_at(slots)
+            self.then(self._remove, slots)
+
+    def rearrange(self, arrange: Callable[[], None]) -> None:
+        """Queue a change that lists all members anew. Those that it leaves out are removed."""
+        self._frees = True
+        self.then(arrange)
+        self.then(self._remove_unlisted)
+
+    def replace(self, slot: int, heir: Tensor, state: ParamState, name: str | None) -> None:
+        """The heir takes over the slot's place in its group, its names and its frozen status."""
+        table, slots, self._frees = self._table, np.array([slot]), True
+        self._expect([heir])
+        if other := table.slot_of(heir):
+            self._store.entry(other)  # State that it was given by hand outlasts its slot.
+        self._release_owners_at(slots)
+        state = self._suited(state, heir, other or slot)
+        self.then(self._replace, slots, heir, state, name, bool(table.frozen_now(slots)[0]))
+
+    def move(self, slots: Ints, record: GroupRecord) -> None:
+        if len(slots := slots[self._table.columns.group[slots] != record.key]):
+            self.then(self._table.move, slots, record)
+            for slot in slots.tolist():
+                if items := self._store.suited(slot, record.options):
+                    self.then(self._store.amend, slot, items)
+
+    # Freezing
+
+    def freeze(self, slots: Ints, *, offload: bool = False) -> None:
+        store, self._frees = self._store, self._frees or offload
+        for slot in slots.tolist() if offload else ():
+            if away := store.on_host(slot):
+                self.then(store.amend, slot, away, (*store.offloaded.get(slot, ()), *away))
+        self.then(self._table.set_frozen, slots, True)
+
+    def thaw(self, slots: Ints) -> None:
+        """Frozen regions stay."""
+        for slot in slots.tolist() if self._store.offloaded else ():
+            self.bring_back(slot)
+        self.then(self._store.begin, slots[self._table.columns.frozen[slots]])
+        self.then(self._table.set_frozen, slots, False)
+        self._release_owners_at(slots)
+
+    def bring_back(self, slot: int) -> None:
+        if slot in self._store.offloaded:
+            self.then(self._store.amend, slot, self._store.on_device(slot), ())
+
+    def freeze_cells(self, tensor: Tensor, grid: Tensor | None) -> None:
+        """Make exactly those frozen. The tensor may be one that this edit adds."""
+        self.then(self._freeze_cells, tensor, grid if grid is not None and grid.any() else None)
+
+    def hold(self, layers: Layers, held: bool = True) -> None:
+        """It runs last, because it calls each layer's own `train`."""
+        holds = self._table.holds
+        if layers:
+            self._afterwards.append((holds.hold if held else holds.release, (layers,)))
+
+    def release_owners(self, tensors: list[Tensor]) -> None:
+        if holds := self._table.holds:
+            self._afterwards.appendleft((holds.release_owners, ({id(p): p for p in tensors},)))
+
+    # State
+
+    def reset(self, slots: Ints, *, begin: bool = True) -> None:
+        """With `begin`, an optimizer that makes state in its constructor makes it at once."""
+        table, self._frees = self._table, True
+        self.then(self._store.drop, slots)
+        if begin:
+            self.then(self._store.begin, slots)
+        for record in table.whole_groups(slots) if table.groups.state_keys else ():
+            self.put_group_state(record, record.start)
+
+    def restart_reshaped(self, among: Iterable[int]) -> list[int]:
+        """Those whose shape was changed by hand start fresh, without regions. Returns them."""
+        table = self._table
+        found = [slot for slot in among if table.tensors[slot].shape != table.layout_of(slot).shape]
+        if found:
+            self._frees = True
+            self.then(self._restart, np.array(found))
+        return found
+
+    def put(self, slot: int, state: ParamState, values: Tensor | None = None) -> None:
+        """`values`, of any shape, become the memory of the slot's tensor."""
+        like, self._frees = self._table.tensors[slot] if values is None else values, True
+        self.then(self._put, np.array([slot]), self._suited(state, like, slot), values)
+
+    def put_group_state(self, record: GroupRecord, options: Mapping[str, Any]) -> None:
+        keys = self._table.groups.state_keys
+        state = cloned({key: options[key] for key in keys if key in options})
+        self.then(group_state.write, keys, state, record.options)
+
+    def _expect(self, tensors: list[Tensor]) -> None:
+        """For those that are to get a slot, which one that was just unlisted must first give up."""
+        if (unlisted := self._table.unlisted) and not unlisted.keys().isdisjoint(map(id, tensors)):
+            catching_up.settle(self._table, self._store)
+
+    def _suited(self, state: ParamState, tensor: Tensor, slot: int) -> ParamState:
+        items = entries.suited(state.entry, tensor, self._table.options_of(slot), self._table.rule)
+        return attrs.evolve(state, entry=state.entry | items) if items else state
+
+    def _release_owners_at(self, slots: Ints) -> None:
+        if self._table.holds:
+            self.release_owners(self._table.tensors_at(slots))
+
+    def _add(
+        self,
+        tensors: list[Tensor],
+        layouts: list[Layout],
+        record: GroupRecord,
+        names: Mapping[int, str],
+        frozen: bool | None,
+    ) -> None:
+        slots = self._table.enrol(tensors, layouts)
+        self._table.name_new(slots, names)
+        self._table.append(slots, record)
+        self._store.begin(slots)
+        if frozen is not None:
+            self._table.set_frozen(slots, frozen)
+
+    def _remove(self, slots: Ints) -> None:
+        for tensor in self._table.tensors_at(slots):
+            tensor.grad = None
+        self._store.drop(slots)
+        self._table.evict(slots)
+
+    def _remove_unlisted(self) -> None:
+        table = self._table
+        table.take_arrivals()
+        if len(slots := np.fromiter(table.unlisted.values(), np.int64)):
+            self._release_owners_at(slots)
+            self._remove(slots)
+
+    def _replace(
+        self, slots: Ints, heir: Tensor, state: ParamState, name: str | None, frozen: bool
+    ) -> None:
+        table, store, slot = self._table, self._store, int(slots[0])
+        table.tensors[slot].grad = None
+        store.drop(slots)
+        table.rebind(slot, heir)
+        if name:
+            table.rename(slot, name)
+        if frozen:
+            table.set_frozen(slots, True)
+        store.put(slot, state)
+        store.begin(slots)
+
+    def _put(self, slots: Ints, state: ParamState, values: Tensor | None) -> None:
+        table, store, slot = self._table, self._store, int(slots[0])
+        store.drop(slots)
+        if values is not None:
+            resize_in_place(table.tensors[slot], values)
+            table.note_layout(slot)
+        store.put(slot, state)
+        store.begin(slots)
+
+    def _restart(self, slots: Ints) -> None:
+        self._store.drop(slots)
+        self._table.forget_regions(slots)
+        for slot, tensor in zip(slots.tolist(), self._table.tensors_at(slots), strict=True):
+            self._table.note_layout(slot)
+            if tensor.grad is not None and tensor.grad.shape != tensor.shape:
+                tensor.grad = None
+        self._store.begin(slots)
+
+    def _freeze_cells(self, tensor: Tensor, grid: Tensor | None) -> None:
+        self._table.set_frozen_cells(slot := self._table.slot_of(tensor), grid)
+        self._table.mark_regional([slot])

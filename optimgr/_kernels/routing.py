@@ -1,0 +1,134 @@
+"""Which backend serves which lane, loaded on first use and given up on when it fails."""
+
+import importlib
+import importlib.util
+import os
+from typing import Any
+
+import torch
+
+from optimgr import _collector
+from optimgr._errors import ConflictError, InvalidValueError, suggest, warn
+from optimgr._kernels import reference
+from optimgr._kernels.tables import Backend, Lane, Transfer
+from optimgr._optimizers.rule import Rule
+
+CHOICES = ("auto", "torch", "numba", "triton")
+_MODULES = {"numba": "optimgr._kernels.cpu.backend", "triton": "optimgr._kernels.gpu.backend"}
+_DTYPES = {
+    "numba": (torch.float32, torch.float64),
+    "triton": (torch.float32, torch.float16, torch.bfloat16),
+}
+IMPORTED_IN = os.getpid()  # Noted now, as a backend may first load in a forked child.
+
+
+class Backends:
+    """One manager's view of the backends, for the `rule` of its optimizer."""
+
+    def __init__(self, choice: str, rule: Rule) -> None:
+        if choice not in CHOICES:
+            hint = suggest(str(choice), CHOICES)
+            raise InvalidValueError(f"backend must be one of {CHOICES}, not {choice!r}.{hint}")
+        if choice == "triton":
+            _require_triton()
+        self.choice = choice
+        self.rule = rule
+        self.failures: dict[str, str] = {}
+        self.loaded: dict[str, Any] = {}
+        self.captured = False  # Whether a CUDA graph has the addresses of the state built in.
+        self._ready: dict[tuple[Lane, bool], Backend | None] = {}
+
+    @property
+    def enabled(self) -> bool:
+        return self.rule.kernel is not None and self.choice != "torch"
+
+    def notice_capture(self) -> None:
+        """Give up the CUDA kernels if a graph is being captured.
+
+        A replay would repeat one table's step counts. Without a kernel nothing is packed either,
+        so the state that the graph uses stays where it is.
+        """
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            self.captured = True
+
+    def route(self, lane: Lane) -> tuple[str | None, str]:
+        """The backend that is meant for `lane`, without loading it, and why."""
+        kind, what = lane.device.type, f"{lane.dtype} on {lane.device.type}"
+        name = {"cpu": "numba", "cuda": "triton"}.get(kind)
+        if kind == "cpu" and self.choice == "triton":
+            if not _interprets():
+                return None, "Triton takes CPU tensors only with TRITON_INTERPRET=1"
+            name = "triton"
+        if not self.enabled or name is None or lane.dtype not in _DTYPES[name]:
+            return None, f"no kernel for {what}"
+        if self.choice not in ("auto", name):
+            return None, f"{self.choice} has no kernel for {what}"
+        if name == "triton" and not _has_triton():
+            return None, "Triton is not installed"
+        if name in self.failures:
+            return None, f"{name} failed: {self.failures[name]}"
+        if kind == "cuda" and self.captured:
+            return None, "a step was captured in a CUDA graph"
+        return name, what
+
+    def get(self, lane: Lane, *, clocked: bool = False) -> Backend | None:
+        """A backend that is ready to step `lane`, or None to use the optimizer's own code."""
+        if self.captured and lane.device.type == "cuda":
+            return None
+        if (lane, clocked) not in self._ready:
+            self._ready[lane, clocked] = self._prepare(lane, clocked)
+        return self._ready[lane, clocked]
+
+    def copy(self, transfer: Transfer) -> None:
+        """Copy with a tuned kernel if one is in use on that device, else with torch operations."""
+        for (lane, _), backend in self._ready.items():
+            if backend is not None and lane.device == transfer.target.device:
+                return backend.copy(transfer)
+        return reference.copy(transfer)
+
+    @_collector.paused()
+    def _prepare(self, lane: Lane, clocked: bool) -> Backend | None:
+        name, _ = self.route(lane)
+        if name is None:
+            return None
+        try:
+            backend: Backend = self.loaded.get(name) or _load(name)
+            backend.prepare(self.rule, lane, clocked=clocked)
+        except Exception as error:  # A compiler can fail in any way, and training must go on.
+            self.failures[name] = f"{type(error).__name__}: {str(error).strip()[:200]}"
+            self.loaded.pop(name, None)
+            self._ready.clear()
+            warn(
+                f"optimgr cannot use {name} ({self.failures[name]}). Training goes on through "
+                "torch, which is slower. Pass backend='torch' to choose that yourself.",
+                RuntimeWarning,
+            )
+            return None
+        self.loaded[name] = backend
+        return backend
+
+
+def _load(name: str) -> Any:
+    module = importlib.import_module(_MODULES[name])
+    return module.TritonBackend() if name == "triton" else module
+
+
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def _interprets() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _require_triton() -> None:
+    if not _has_triton():
+        raise ConflictError(
+            "backend='triton' needs Triton, which is not installed. Install it, or use "
+            "backend='auto'."
+        )
+    if not (_interprets() or torch.cuda.is_available()):
+        raise ConflictError(
+            "backend='triton' needs a CUDA device, and torch finds none. Use backend='auto', or "
+            "set TRITON_INTERPRET=1 to run the kernels on CPU tensors, slowly."
+        )

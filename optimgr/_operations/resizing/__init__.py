@@ -1,1 +1,0 @@
-"""Growing and pruning parameters in place, with their state."""

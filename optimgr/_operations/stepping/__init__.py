@@ -1,1 +1,0 @@
-"""The step: find gradients, check layouts, then give each tensor to what can step it."""

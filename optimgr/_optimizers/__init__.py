@@ -1,0 +1,1 @@
+"""What differs between optimizer classes: a `Rule` for each."""

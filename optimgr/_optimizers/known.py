@@ -1,0 +1,109 @@
+"""The rules of torch's optimizers, and of those that users register."""
+
+import functools
+from typing import Any
+
+from torch import optim
+
+from optimgr._errors import InvalidTypeError, InvalidValueError
+from optimgr._optimizers.options import KernelOptions
+from optimgr._optimizers.rule import Plane, Rule
+
+_RULES: dict[type, Rule] = {}
+
+
+def _stock(name: str, *, elementwise: bool = True, **facts: Any) -> Rule:
+    rule = Rule(name=name, stock=True, declared=True, elementwise=elementwise, **facts)
+    _RULES[getattr(optim, name)] = rule
+    return rule
+
+
+SGD = _stock(
+    "SGD",
+    planes=(Plane("momentum_buffer", when="momentum"),),
+    kernel=KernelOptions(
+        "sgd",
+        numbers="lr weight_decay momentum dampening",
+        flags="maximize nesterov",
+        everything_on={"momentum": 0.9, "nesterov": True},
+    ),
+    counts_steps=False,
+    takes_sparse=True,
+)
+ADAM = _stock(
+    "Adam",
+    planes=(Plane("exp_avg"), Plane("exp_avg_sq"), Plane("max_exp_avg_sq", when="amsgrad")),
+    kernel=KernelOptions(
+        "adam",
+        numbers="betas lr weight_decay eps",
+        flags="maximize amsgrad decoupled_weight_decay",
+        everything_on={"amsgrad": True, "decoupled_weight_decay": True},
+    ),
+)
+ADAGRAD = _stock(
+    "Adagrad",
+    planes=(Plane("sum", fresh="initial_accumulator_value"),),
+    kernel=KernelOptions(
+        "adagrad",
+        numbers="lr weight_decay lr_decay eps initial_accumulator_value",
+        flags="maximize",
+        everything_on={"lr_decay": 0.1},
+    ),
+    eager=True,
+    takes_sparse=True,
+)
+RMSPROP = _stock(
+    "RMSprop",
+    planes=(
+        Plane("square_avg"),
+        Plane("momentum_buffer", when="momentum"),
+        Plane("grad_avg", when="centered"),
+    ),
+    kernel=KernelOptions(
+        "rmsprop",
+        numbers="lr weight_decay alpha eps momentum",
+        flags="maximize centered",
+        everything_on={"momentum": 0.9, "centered": True},
+    ),
+)
+_stock("AdamW", planes=ADAM.planes, kernel=ADAM.kernel)
+_stock("Adadelta")
+_stock("Adamax")
+_stock("RAdam")
+_stock("NAdam", scalars=("mu_product",))
+_stock("ASGD", scalars=("eta", "mu"))
+_stock("Rprop", planes=(Plane("prev"), Plane("step_size", fresh="lr")))
+_stock("SparseAdam", by_rows=True, takes_sparse=True)
+_stock("Adafactor", elementwise=False)
+_stock("Muon", elementwise=False, counts_steps=False, only_matrices=True)
+_stock("LBFGS", elementwise=False, counts_steps=False, couples_tensors=True)
+
+
+def rule_for(cls: type) -> Rule:
+    """A subclass may change the arithmetic, so it inherits restrictions and nothing else."""
+    return _RULES.get(cls) or _unknown(cls.__name__, issubclass(cls, optim.LBFGS))
+
+
+@functools.cache
+def _unknown(name: str, couples_tensors: bool) -> Rule:
+    return Rule(name=name, couples_tensors=couples_tensors)
+
+
+def register_optimizer(cls: type[optim.Optimizer], *, elementwise: bool) -> None:
+    """Declare a third-party optimizer fit for compaction and, if `elementwise`, for regions.
+
+    By registering, you vouch that `cls` makes a parameter's state in its first step, keeps all of
+    it in `state[p]`, and holds no other reference to it. `elementwise` adds that an element's
+    update depends on no other element, and that each item of state is either shaped like the
+    parameter or one number. It takes effect for existing managers too, but not for subclasses.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, optim.Optimizer)):
+        raise InvalidTypeError(f"Expected a subclass of torch.optim.Optimizer, not {cls!r}.")
+    known = rule_for(cls)
+    if known.stock and elementwise == known.elementwise:
+        return
+    if known.stock or known.couples_tensors:
+        raise InvalidValueError(
+            f"optimgr already knows how {cls.__name__} updates. Register only third-party classes."
+        )
+    _RULES[cls] = Rule(name=cls.__name__, declared=True, elementwise=bool(elementwise))

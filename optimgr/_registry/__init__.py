@@ -1,1 +1,0 @@
-"""Which tensors are managed, in which group and under which name."""

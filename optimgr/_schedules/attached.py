@@ -1,0 +1,359 @@
+"""The attached schedulers of one optimizer, kept in step with its groups."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
+from torch.optim.swa_utils import SWALR
+
+from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError, warn
+from optimgr._schedules.joining import follow, join
+from optimgr._schedules.lists import Column, Kind, columns_of
+from optimgr._schedules.nesting import family, layers
+from optimgr._schedules.rehearsal import steps_taken
+from optimgr._schedules.share import SCHEDULER_KEYS, Group, Rate, Share, options_of, unshared
+
+_WRITERS: dict[str, tuple[type[LRScheduler], ...]] = {
+    "initial_lr": (LRScheduler,),
+    "max_lr": (OneCycleLR,),
+    "max_momentum": (OneCycleLR, CyclicLR),
+    "swa_lr": (SWALR,),
+}
+
+
+class Schedules:
+    """Edits the per-group lists of attached schedulers as groups are added and removed.
+
+    The *original* groups are those present when the first scheduler is attached. Every later
+    group descends from one of them, which is how a checkpoint finds its functions again.
+
+    Schedulers refer to the optimizer, whose hooks lead here, so both are held weakly.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer: Any = weakref.ref(optimizer)
+        self._attached: list[weakref.ref[LRScheduler]] = []
+        self._lists: list[Column] = []
+        self._lineage = list(range(len(optimizer.param_groups)))
+        self._originals: dict[int, Share] = {}
+        self._retired: Share | None = None
+        self._retired_at: list[int] | None = None
+        self._warned = False
+
+    def attach(self, scheduler: object, *, owners: tuple[Optimizer, ...]) -> None:
+        """Keep `scheduler`, and those nested in it, aligned from now on."""
+        root = _checked(scheduler, owners)
+        known = family(self.roots)
+        if root in known:
+            return
+        count = len(self._groups)
+        if not count:
+            raise ConflictError(
+                f"{type(root).__name__} cannot be attached while the optimizer has no group to "
+                "take its functions and bounds from. Add a group, then build the scheduler."
+            )
+        members = family([root])
+        columns = [c for each in members if each not in known for c in columns_of(each, count)]
+        for column in columns:
+            if len(column.read()) != count:
+                raise ConflictError(
+                    f"{type(column.scheduler).__name__}.{column.name} has {len(column.read())} "
+                    f"entries for {count} groups: the groups changed after it was built. Attach "
+                    "it before changing them, or build it again."
+                )
+
+        if not self.roots:
+            self._lineage = list(range(count))
+        roots = [each for each in self.roots if each not in members]
+        self._attached = list(map(weakref.ref, [*roots, root]))
+        self._lists += columns
+        self._record_originals()
+
+    def base_rate(self, position: int) -> Rate | None:
+        """The base rate of a group (its peak, if it has one), or None if nothing records it."""
+        rate: Rate | None = unshared(self._share_at(position).base)
+        return rate
+
+    def share_for(self, group: Group, *, like: int | None = None, keep_rate: bool = False) -> Share:
+        """Write the present rate, momentum and marks into a group that is about to be added.
+
+        Nothing else changes until `admit`. The group's `lr` is taken as its base. Its template is
+        group `like`, else the first with a non-zero base. With `keep_rate` it continues the rate
+        and schedule of group `like` instead. See `forecast` for what this costs.
+        """
+        if like is not None and keep_rate:
+            return follow(self.roots, group, self._share_at(like))
+        positions = range(len(self._groups))
+        candidates = positions if like is None else [like, *positions]
+        return self._join(group, map(self._share_at, candidates), given={})
+
+    def admit(self, shares: list[Share]) -> None:
+        """Extend the lists for the groups that have just been appended."""
+        for column in self._columns:
+            column.write([*column.read(), *(share.entries[column] for share in shares)])
+        self._lineage += [share.ancestor for share in shares]
+        self._warn_of_strangers(self._groups[: -len(shares)])
+
+    def retire(self, position: int) -> None:
+        """Shorten the lists for the group that is about to be deleted."""
+        self._warn_of_strangers(self._groups)
+        self._remember(self._share_at(position))
+        for column in self._columns:
+            entries = list(column.read())
+            del entries[position]
+            column.write(entries)
+        del self._lineage[position]
+
+    def realign(self, previous: list[Group], origins: list[int | None]) -> None:
+        """Catch up after `param_groups` was edited from outside.
+
+        Args:
+            previous: The groups as they were.
+            origins: For each present group its position in `previous`, or None if it is new.
+        """
+        if origins == list(range(len(previous))):
+            return
+        resized = len(origins) != len(previous)
+        mended = [c for c in self._columns if resized and len(c.read()) == len(origins)]
+        unmended = [c for c in self._columns if c not in mended]
+
+        def given(position: int) -> dict[Column, Any]:
+            return {c: c.read()[position] for c in mended if c.kind is not Kind.PRESENT}
+
+        before = [self._share_of(group, index, unmended) for index, group in enumerate(previous)]
+        kept = {
+            position: Share(
+                before[origin].ancestor,
+                self._options(self._groups[position]),
+                before[origin].entries | given(position),
+            )
+            for position, origin in enumerate(origins)
+            if origin is not None
+        }
+        if before and not kept:
+            self._remember(before[-1])
+        shares = [
+            kept.get(position) or self._join(group, kept.values(), given=given(position))
+            for position, group in enumerate(self._groups)
+        ]
+        for column in self._columns:
+            if column in unmended:
+                column.write(share.entries[column] for share in shares)
+            elif column.kind is Kind.PRESENT:
+                column.write(unshared(group["lr"]) for group in self._groups)
+        self._lineage = [share.ancestor for share in shares]
+        self._warn_of_strangers(previous)
+
+    def lineage(self) -> list[int]:
+        """For each group, the original one from which its functions and bounds descend."""
+        return list(self._lineage)
+
+    def functions_of(self, ancestor: int) -> tuple[int, ...]:
+        """Equal for two original groups if their descendants follow the same functions."""
+        columns = (column for column in self._columns if column.kind is Kind.FUNCTION)
+        return tuple(id(self._original(ancestor).entries[column]) for column in columns)
+
+    def last_removed(self) -> dict[str, Any] | None:
+        """As plain data, the share that the next group takes after, if there is no group now."""
+        if self._groups or (share := self._retired) is None:
+            return None
+        numbers = [
+            None if column.kind is Kind.FUNCTION else unshared(share.entries[column])
+            for column in self._columns
+        ]
+        return {
+            "ancestor": share.ancestor,
+            "options": options_of(share.options),
+            "entries": numbers,
+            "position": self._retired_at and list(self._retired_at),
+        }
+
+    def rebuild(self, lineage: list[int], last_removed: Mapping[str, Any] | None = None) -> None:
+        """Fit the lists to groups that were just loaded. The arguments were saved with them.
+
+        Numbers are only stand-ins until the schedulers' own state is loaded. A list of the right
+        length is left alone, since that state may be in it already.
+        """
+        groups = self._groups
+        lineage = [*lineage, *[0] * len(groups)][: len(groups)]
+        for column in self._columns:
+            entries = column.read()
+            if column.kind is Kind.FUNCTION:
+                alive = dict(enumerate(zip(self._lineage, entries, strict=False)))
+                column.write(
+                    alive[position][1]
+                    if position in alive and alive[position][0] == ancestor
+                    else self._original(ancestor).entries[column]
+                    for position, ancestor in enumerate(lineage)
+                )
+            elif len(entries) != len(groups):
+                column.write(
+                    _inherited(column, self._original(ancestor), group)
+                    for ancestor, group in zip(lineage, groups, strict=True)
+                )
+        self._lineage = lineage
+        self._retired_at = None
+        if last_removed is not None and len(last_removed["entries"]) == len(self._columns):
+            ancestor = last_removed["ancestor"]
+            share_entries = {
+                column: self._original(ancestor).entries[column] if n is None else unshared(n)
+                for column, n in zip(self._columns, last_removed["entries"], strict=True)
+            }
+            self._retired = Share(ancestor, options_of(last_removed["options"]), share_entries)
+            self._retired_at = last_removed["position"]
+
+    def to_plain(self) -> dict[str, Any]:
+        """For a pickle: plain data, and the schedulers themselves."""
+        columns = self._columns
+
+        def plain(share: Share) -> tuple[int, Group, dict[int, Any]]:
+            entries = {i: share.entries[c] for i, c in enumerate(columns) if c in share.entries}
+            return share.ancestor, share.options, entries
+
+        return {
+            "roots": self.roots,
+            "lists": [(column.scheduler, column.name, column.kind.name) for column in columns],
+            "lineage": self._lineage,
+            "originals": list(map(plain, self._originals.values())),
+            "retired": self._retired and plain(self._retired),
+            "retired_at": self._retired_at,
+            "warned": self._warned,
+        }
+
+    def take_plain(self, fields: Mapping[str, Any]) -> None:
+        """It reads no scheduler, since one may still be in the middle of being unpickled."""
+
+        def share(ancestor: int, options: Group, entries: dict[int, Any]) -> Share:
+            return Share(ancestor, options, {self._lists[i]: held for i, held in entries.items()})
+
+        self._attached = list(map(weakref.ref, fields["roots"]))
+        self._lists = [
+            Column(weakref.ref(s), name, Kind[kind]) for s, name, kind in fields["lists"]
+        ]
+        self._originals = {plain[0]: share(*plain) for plain in fields["originals"]}
+        self._retired = fields["retired"] and share(*fields["retired"])
+        self._lineage, self._retired_at = list(fields["lineage"]), fields["retired_at"]
+        self._warned = fields["warned"]
+
+    @property
+    def roots(self) -> list[LRScheduler]:
+        """The outermost schedulers, in the order in which they were attached."""
+        return [root for held in self._attached if (root := held()) is not None]
+
+    @property
+    def _columns(self) -> list[Column]:
+        return [column for column in self._lists if column.scheduler is not None]
+
+    @property
+    def _groups(self) -> list[Group]:
+        groups: list[Group] = self._optimizer().param_groups
+        return groups
+
+    def _share_at(self, position: int) -> Share:
+        return self._share_of(self._groups[position], position, self._columns)
+
+    def _share_of(self, group: Group, position: int, columns: Sequence[Column]) -> Share:
+        """A share with its entries in `columns` as they are now, and the rest as its ancestor's."""
+        ancestor = self._lineage[position] if position < len(self._lineage) else 0
+        entries = dict(self._original(ancestor).entries) if self._originals else {}
+        entries |= {c: c.read()[position] for c in columns if position < len(c.read())}
+        return Share(ancestor, self._options(group), entries)
+
+    def _options(self, group: Group) -> Group:
+        # An optimizer's own option is not a mark, whatever it is called.
+        lookalikes = SCHEDULER_KEYS & self._optimizer().defaults.keys()
+        return {key: value for key, value in options_of(group).items() if key not in lookalikes}
+
+    def _original(self, ancestor: int) -> Share:
+        return self._originals.get(ancestor) or next(iter(self._originals.values()))
+
+    def _record_originals(self) -> None:
+        """Note each original's entries in the new lists, as its first descendant has them."""
+        living = [self._share_at(position) for position in range(len(self._groups))]
+        speakers = {share.ancestor: share for share in reversed(living)}
+        for ancestor in sorted(speakers.keys() | self._originals.keys()):
+            now = speakers.get(ancestor, living[0])
+            then = self._originals.get(ancestor, now)
+            self._originals[ancestor] = Share(
+                ancestor, now.options | then.options, now.entries | then.entries
+            )
+        self._retired = None
+
+    def _remember(self, share: Share) -> None:
+        self._retired, self._retired_at = share, self._position()
+
+    def _position(self) -> list[int]:
+        return [steps_taken(root) for root in self.roots]
+
+    def _join(
+        self, group: Group, candidates: Iterable[Share], *, given: Mapping[Column, Any]
+    ) -> Share:
+        template, up_to_date = self._template(candidates)
+        if template is None or (template.base is None and not self.roots):
+            return Share(template.ancestor if template else 0, {}, {})
+        return join(self.roots, group, template, up_to_date=up_to_date, given=given)
+
+    def _template(self, candidates: Iterable[Share]) -> tuple[Share | None, bool]:
+        """The share for a newcomer to take after, and whether its rate is up to date."""
+        first = None
+        for share in map(self._with_base, candidates):
+            if share.options.get("lr") if share.base is None else share.base:
+                return share, True
+            first = first or share
+        if first is not None:
+            return first, True
+        if self._retired is not None:
+            return self._with_base(self._retired), self._retired_at == self._position()
+        return self._original(0) if self._originals else None, False
+
+    def _with_base(self, share: Share) -> Share:
+        """ReduceLROnPlateau records no base, but an original's `lr` is still the starting one."""
+        return self._original(share.ancestor) if share.base is None and self._originals else share
+
+    def _warn_of_strangers(self, groups: Sequence[Group]) -> None:
+        if self._warned:
+            return
+        attached = [c.scheduler for c in self._columns if c.name == "base_lrs"]
+        for key, writers in _WRITERS.items():
+            if (
+                key not in self._optimizer().defaults
+                and any(key in group for group in groups)
+                and not any(isinstance(scheduler, writers) for scheduler in attached)
+            ):
+                self._warned = True
+                warn(
+                    f"The groups are changing, and their {key!r} shows a scheduler that optimgr "
+                    "does not know. It may now fail or give a group another's rate. Pass it in "
+                    "`schedulers=` or call `attach(scheduler)` before changing groups.",
+                )
+                return
+
+
+def _checked(scheduler: object, owners: tuple[Optimizer, ...]) -> LRScheduler:
+    """The torch scheduler in `scheduler`, provided that it schedules one of `owners`."""
+    found = (each for each in layers(scheduler, "scheduler") if isinstance(each, LRScheduler))
+    root = next(found, None)
+    if root is None:
+        raise InvalidTypeError(
+            f"{type(scheduler).__name__} is not a scheduler. Pass an instance of "
+            "torch.optim.lr_scheduler.LRScheduler."
+        )
+    scheduled = layers(getattr(root, "optimizer", None), "optimizer")
+    owned = {id(layer) for owner in owners for layer in layers(owner, "optimizer")}
+    if owned.isdisjoint(map(id, scheduled)):
+        raise InvalidValueError(
+            f"This {type(root).__name__} schedules another optimizer. Build it on the manager or "
+            "on the optimizer that the manager wraps."
+        )
+    return root
+
+
+def _inherited(column: Column, original: Share, group: Group) -> Any:
+    """The entry that `group` got from `original`, as far as its marks tell."""
+    if column.kind is Kind.PRESENT:
+        return unshared(group["lr"])
+    if "initial_lr" in group and "initial_lr" in original.options:
+        original = original.rescaled(original.options["initial_lr"], group["initial_lr"])
+    return unshared(original.entries[column])

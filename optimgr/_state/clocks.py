@@ -1,0 +1,113 @@
+"""Facts about regions of one tensor, kept at the coarsest grain that is needed.
+
+A *grid* of depth `d` has the shape of the tensor's first `d` dimensions, and each of its *cells*
+stands for all elements below it. Depth 0 is the whole tensor, depth 1 its rows.
+"""
+
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from optimgr._copying import cloned
+from optimgr._optimizers.rule import Entry, Rule
+from optimgr._regions.geometry import deepened
+
+
+@attrs.define(eq=False)
+class Clocks:
+    """Step counts, and any other scalar state, by cell.
+
+    The parameter's `entry` shows the values of the oldest cell. `shown` remembers them, so that
+    one that the user has since changed can be told from one that was only left there.
+    """
+
+    ticks: Tensor  # int32. 0 marks a cell that is as newly built.
+    scalars: dict[str, Tensor] = attrs.Factory(dict)
+    entry: Entry = attrs.Factory(dict)
+    shown: dict[str, tuple[Any, float]] = attrs.Factory(dict)
+
+    @classmethod
+    def of(cls, entry: Entry, tensor: Tensor, rule: Rule) -> "Clocks":
+        """The depth-0 clocks that ordinary state stands for.
+
+        Where the optimizer counts no steps, 1 says only that the first one has been taken.
+        """
+        count = int(entry.get("step", any(value is not None for value in entry.values())))
+        with torch.inference_mode(False):
+            scalars = {
+                key: as_grid(value, tensor.device)
+                for key, value in entry.items()
+                if key != "step" and rule.is_scalar(key, value, tensor.shape)
+            }
+            return cls(torch.tensor(count, dtype=torch.int32, device=tensor.device), scalars)
+
+    @property
+    def grids(self) -> list[Tensor]:
+        return [self.ticks, *self.scalars.values()]
+
+    @property
+    def differ(self) -> bool:
+        return any(bool((grid != grid.flatten()[:1]).any()) for grid in self.grids if grid.ndim)
+
+    def copy(self, device: torch.device | str | None = None) -> "Clocks":
+        """The grids alone, attached to no entry."""
+        return Clocks(cloned(self.ticks, device), cloned(self.scalars, device))
+
+    def attach(self, entry: Entry) -> None:
+        """Take what `entry` holds now as what was shown."""
+        self.entry = entry
+        keys = [key for key in ("step", *self.scalars) if key in entry]
+        self.shown = {key: (entry[key], float(entry[key])) for key in keys}
+
+    def describes(self, entry: Entry) -> bool:
+        """Whether `entry` is this state still, perhaps in a new dict or on another device."""
+        if entry is self.entry:
+            return True
+        pairs = [(value, self.entry.get(key)) for key, value in entry.items()]
+        return any(
+            isinstance(new, Tensor) and (new is old or _is_elsewhere(new, old))
+            for new, old in pairs
+        )
+
+    def take_assignments(self) -> None:
+        """A scalar that was assigned or changed in place since `attach` sets every cell."""
+        for key, (held, shown) in self.shown.items():
+            value = self.entry.get(key, held)
+            if float(value) != shown or not (value is held or _is_elsewhere(value, held)):
+                self.scalars.get(key, self.ticks).fill_(float(value))
+            self.shown[key] = value, float(value)
+
+    def recount(self, entry: Entry) -> bool:
+        """Show the oldest cell, after clocks went back or cells went. False if all is fresh."""
+        if not (entry and self.ticks.any()):
+            return False
+        cell, grids = int(self.ticks.argmax()), {"step": self.ticks, **self.scalars}
+        show(entry, {key: grid.flatten()[cell].item() for key, grid in grids.items()})
+        return True
+
+    def deepened(self, shape: torch.Size, depth: int) -> "Clocks":
+        """Attached to no entry. It shares the grids that are deep enough."""
+        scalars = {key: deepened(grid, shape, depth) for key, grid in self.scalars.items()}
+        return Clocks(deepened(self.ticks, shape, depth), scalars)
+
+
+def as_grid(value: Any, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach().reshape(()).to(device, copy=True)
+    dtype = torch.float64 if isinstance(value, float) else None
+    return torch.tensor(value, dtype=dtype, device=device)
+
+
+def show(entry: Entry, values: dict[str, Any]) -> None:
+    """Write the oldest cell's scalars into the entry, in place where they are tensors."""
+    for key, number in values.items():
+        if isinstance(held := entry.get(key), Tensor):
+            held.fill_(number)
+        elif held is not None:
+            entry[key] = type(held)(number)
+
+
+def _is_elsewhere(new: Any, old: Any) -> bool:
+    return isinstance(new, Tensor) and isinstance(old, Tensor) and new.device != old.device

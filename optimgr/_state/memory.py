@@ -1,0 +1,102 @@
+"""The memory that state occupies: measuring it, compacting it, and handing it back."""
+
+from collections.abc import Callable, Iterator
+from itertools import filterfalse, islice
+
+import numpy as np
+from torch import Tensor
+
+from optimgr._copying import tensors_in
+from optimgr._kernels.layout import Layout
+from optimgr._native.tensors import is_unobserved
+from optimgr._optimizers.rule import Entry
+from optimgr._state.state_store import StateStore
+
+_RECALLS_PER_DROP = 8  # One forgotten loan pins its whole chunk, so who frees much looks at many.
+
+
+def live_bytes(store: StateStore) -> int:
+    """The size of the state, without step counts of whole tensors."""
+    planes = store.table.columns.planes
+    sizes = store.packer.sizes(packed := np.flatnonzero(planes), planes[packed])
+    return int(sizes.sum()) + sum(map(_size_of, _loose_tensors(store)))
+
+
+def reserved_bytes(store: StateStore) -> int:
+    """The memory that the state keeps allocated."""
+    apart = filterfalse(_is_in_a_chunk(store), _loose_tensors(store))
+    chunks = store.packer.arena.reserved_bytes + store.gatherer.reserved_bytes
+    return chunks + sum(map(_size_of, apart))
+
+
+def tidy(store: StateStore) -> None:
+    """A portion of compaction, in proportion to what was freed since the last one."""
+    loans, count, store.dropped = store.packer.loans, _RECALLS_PER_DROP * (store.dropped + 8), 0
+    oldest = list(islice(loans, count))
+    loans.update({slot: loans.pop(slot) for slot in oldest})  # In case they are still held.
+    _recall(store, oldest)
+    store.packer.arena.tidy()
+
+
+def compact(store: StateStore, max_bytes: int | None) -> int:
+    """Returns the bytes moved."""
+    _recall(store, list(store.packer.loans))
+    moved = store.packer.arena.compact(max_bytes)
+    if store.table.rule.declared and not store.backends.captured:
+        budget = None if max_bytes is None else max_bytes - moved
+        moved += store.gatherer.gather(_entries_to_gather(store), budget)
+    return moved
+
+
+def own_copies(store: StateStore) -> dict[int, Entry]:
+    """By slot, what must be replaced for each tensor to own its memory, on its device."""
+    store.dissolve()
+    copies, is_shared = {}, _is_in_a_chunk(store)
+    for slot in store.table.everything().tolist():
+        entry = store.entry(slot)
+        shared = [key for key in entry if is_shared(entry[key])] if type(entry) is dict else []
+        if shared or slot in store.offloaded:
+            copies[slot] = {key: entry[key].clone() for key in shared} | store.on_device(slot)
+    return copies
+
+
+def _recall(store: StateStore, slots: list[int]) -> None:
+    """End the loans that nobody is using."""
+    if slots:
+        store.pack(np.array(slots))
+        over = [s for s in slots if s in store.packer.loans and store.packer.loans[s].is_over]
+        store.packer.release(np.array(over, np.int64))
+    store.packer.collect_strays()
+
+
+def _is_in_a_chunk(store: StateStore) -> Callable[[object], bool]:
+    lent = {storage() for loan in store.packer.loans.values() for storage in loan.storages}
+
+    def test(value: object) -> bool:
+        if not isinstance(value, Tensor) or Layout.of(value).strides is None:
+            return False
+        storage = value.untyped_storage()
+        return (storage in lent or storage in store.gatherer.homes) and not storage.resizable()
+
+    return test
+
+
+def _entries_to_gather(store: StateStore) -> Iterator[Entry]:
+    for tensor in list(store.loose):
+        slot = store.table.slot_of(tensor)
+        if not slot or slot in store.packer.loans or slot in store.offloaded:
+            continue
+        # A captured graph has the addresses of its state built in.
+        if not store.table.options_of(slot).get("capturable") and is_unobserved(
+            store.loose, tensor
+        ):
+            yield store.loose[tensor]
+
+
+def _loose_tensors(store: StateStore) -> Iterator[Tensor]:
+    grids = [clocks.grids for clocks in store.all_clocks().values()]
+    return tensors_in([grids, *store.loose.values()])
+
+
+def _size_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()

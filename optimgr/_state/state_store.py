@@ -1,0 +1,240 @@
+"""All state of one optimizer, by slot, whichever form it is in."""
+
+import weakref
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optimgr._arena import ledger
+from optimgr._columns import Ints, split_by
+from optimgr._errors import warn
+from optimgr._guard import Guard
+from optimgr._kernels.layout import Layout
+from optimgr._kernels.routing import Backends
+from optimgr._native.tensors import is_unobserved
+from optimgr._optimizers.options import Group
+from optimgr._optimizers.rule import Entry
+from optimgr._regions import coverage
+from optimgr._state import entries
+from optimgr._state.clocks import Clocks
+from optimgr._state.gathering import Gatherer
+from optimgr._state.mapping import StateMapping
+from optimgr._state.packing import Packer
+from optimgr._state.param_state import ParamState, Pending
+from optimgr._table.table import ParamTable
+
+_PACKED_AT_ONCE = 4096  # Entries are let go batch by batch, so state is never held twice.
+
+
+class StateStore:
+    def __init__(
+        self, table: ParamTable, backends: Backends, guard: Guard, *, auto_compact: bool
+    ) -> None:
+        self.table, self.backends, self._guard = table, backends, guard
+        self.auto_compact = auto_compact
+        self.offloaded: dict[int, tuple[str, ...]] = {}  # By slot, as in `ParamState`.
+        self.dropped = 0  # Slots, since `memory.tidy` last ran.
+        self._clocks: dict[int, Clocks] = {}
+        self._take_over()
+
+    # Taking and giving up `optimizer.state`
+
+    def _take_over(self) -> None:
+        table = self.table
+        self.packer, self.gatherer = Packer(table, self.backends), Gatherer()
+        self.mapping: Any = table.optimizer.state
+        self.loose: dict[Any, Entry] = self.mapping
+        if self.backends.enabled:
+            self.loose = defaultdict(dict, self.mapping.items())
+            self.mapping = StateMapping(self.loose, table, self.packer, self._guard)
+            table.optimizer.state = self.mapping
+
+    def adopt(self) -> None:
+        """For when `optimizer.state` was replaced, as `load_state_dict` does."""
+        if isinstance(self.mapping, StateMapping):
+            old, self.mapping = weakref.ref(self.mapping), None
+            self.mapping = old()
+            self.dissolve()  # If someone still holds it.
+        self.offloaded.clear()
+        self._take_over()
+
+    def dissolve(self) -> None:
+        if isinstance(self.mapping, StateMapping):
+            self.mapping.dissolve()
+
+    # Reading one parameter's state. None of this changes what the state stands for.
+
+    def entry(self, slot: int) -> Entry:
+        """The live state, made loose. Without any, an empty dict that belongs to nothing."""
+        packed = self.table.columns.planes[slot]
+        return self.mapping.lend(slot) if packed else self.loose.get(self.table.tensors[slot], {})
+
+    def peek(self, slot: int) -> Entry:
+        """The state for reading at once, left in the form it has."""
+        return self.packer.views(slot) if self.table.columns.planes[slot] else self.entry(slot)
+
+    def take(self, slot: int) -> ParamState:
+        """For reading at once."""
+        table, grad = self.table, self.table.tensors[slot].grad
+        covered = None if grad is None else coverage.of(grad)
+        pending = Pending(grad, covered, table.restrictions.get(slot))
+        cells, offloaded = table.frozen_cells.get(slot), self.offloaded.get(slot, ())
+        return ParamState(self.peek(slot), self.clocks(slot), cells, offloaded, pending)
+
+    def clocks(self, slot: int) -> Clocks | None:
+        """The slot's clocks by cell, if it has any, after what the user did to its entry."""
+        if (clocks := self._clocks.get(slot)) is None:
+            return None
+        entry = self.loose.get(tensor := self.table.tensors[slot])
+        if not (entry and clocks.describes(entry)):
+            del self._clocks[slot]
+            if entry and clocks.differ:
+                warn(
+                    f"The state of {self.table.describe(tensor)} was replaced, so its elements, "
+                    "whose step counts differed, now share one. To keep them, save and load "
+                    "through the manager."
+                )
+            return None
+        clocks.entry = entry
+        clocks.take_assignments()
+        return clocks
+
+    def all_clocks(self) -> dict[int, Clocks]:
+        listed = [slot for slot in self._clocks if self.table.columns.group[slot]]
+        return {slot: clocks for slot in listed if (clocks := self.clocks(slot))}
+
+    def had_uneven_clocks(self, slot: int) -> bool:
+        """Whatever has become of its entry since."""
+        return slot in self._clocks and self._clocks[slot].differ
+
+    # Allocating items of state, which `amend` puts in place
+
+    def suited(self, slot: int, group: Group) -> Entry:
+        """What existing state lacks under a group's options, as after `amsgrad=True`."""
+        rule, planes = self.table.rule, int(self.table.columns.planes[slot])
+        if planes and not rule.needed(group) & ~planes:
+            return {}
+        return entries.suited(self.entry(slot), self.table.tensors[slot], group, rule)
+
+    def on_host(self, slot: int) -> Entry:
+        return {} if self.table.tensors[slot].is_cpu else entries.on_host(self.entry(slot))
+
+    def on_device(self, slot: int) -> Entry:
+        """What was offloaded."""
+        keys, device = self.offloaded.get(slot, ()), self.table.tensors[slot].device
+        entry, waits = self.entry(slot) if keys else {}, device.type != "cuda"
+        with torch.inference_mode(False):
+            return {k: entry[k].to(device, non_blocking=not waits) for k in keys if k in entry}
+
+    # Changing. These cannot fail, but for `convert`, which changes nothing if it does.
+
+    def amend(self, slot: int, items: Entry, offloaded: tuple[str, ...] | None = None) -> Entry:
+        """Add to loose state or replace some of it, in the dict that it has."""
+        clocks, entry = self.clocks(slot), self.loose.setdefault(self.table.tensors[slot], {})
+        entry.update(items)
+        if clocks is not None:
+            clocks.attach(entry)
+        if offloaded:
+            self.offloaded[slot] = offloaded
+        elif offloaded is not None:
+            self.offloaded.pop(slot, None)
+        return entry
+
+    def set_clocks(self, slot: int, clocks: Clocks) -> None:
+        """They are kept if they say more than the entry does."""
+        if clocks.ticks.ndim and (entry := self.entry(slot)):
+            clocks.attach(entry)
+            self._clocks[slot] = clocks
+            self.table.mark_regional([slot])
+
+    def put(self, slot: int, state: ParamState) -> None:
+        """For a slot whose state was dropped. Nothing else may hold on to `state`."""
+        table, tensor = self.table, self.table.tensors[slot]
+        if state.entry:
+            self.loose[tensor] = state.entry
+        if state.entry and state.offloaded:
+            self.offloaded[slot] = state.offloaded
+        if state.clocks is not None:
+            self.set_clocks(slot, state.clocks)
+        table.set_frozen_cells(slot, state.frozen_cells)
+        if (pending := state.pending) is not None:
+            tensor.grad = pending.grad
+            if pending.restrictions is not None:
+                table.restrict(slot, pending.restrictions, instead=True)
+            if pending.covered is not None:
+                coverage.limit(tensor, pending.covered)
+                table.mark_regional([slot])
+
+    def convert(self, slot: int) -> None:
+        """Give state the dtype, device and strides that its parameter has now."""
+        table, tensor, entry = self.table, self.table.tensors[slot], self.entry(slot)
+        old, new = table.layout_of(slot), Layout.of(tensor)
+        state = self.take(slot).moved(old, new, table.rule)
+        if old.device != new.device:
+            state.entry.update(
+                entries.suited(state.entry, tensor, table.options_of(slot), table.rule)
+            )
+        entry.update(state.entry)
+        table.note_layout(slot)
+        table.set_frozen_cells(slot, state.frozen_cells)
+        if state.clocks is not None:
+            self.set_clocks(slot, state.clocks)
+
+    def drop(self, slots: Ints) -> None:
+        self.packer.release(slots)
+        self.dropped += len(slots)
+        if self.loose or self._clocks or self.offloaded:
+            for slot in slots.tolist():
+                self.loose.pop(self.table.tensors[slot], None)
+                self._clocks.pop(slot, None)
+                self.offloaded.pop(slot, None)
+
+    def drop_strangers(self) -> None:
+        """Drop the state of tensors that no group lists."""
+        for key in [k for k in self.loose if isinstance(k, Tensor) and not self.table.slot_of(k)]:
+            del self.loose[key]
+
+    def begin(self, slots: Ints) -> None:
+        """Give slots without state what a newly built optimizer would have for them."""
+        if not (rule := self.table.rule).eager:
+            return
+        table = self.table
+        with suppress(RuntimeError, MemoryError):  # The next step makes whatever is missing.
+            for slot, tensor in zip(slots.tolist(), table.tensors_at(slots), strict=True):
+                if not self.loose.get(tensor) and not table.columns.planes[slot]:
+                    self.loose[tensor] = entries.missing({}, tensor, table.options_of(slot), rule)
+
+    def pack(self, slots: Ints, *, even_if_observed: bool = False) -> None:
+        """Pack the small loose state among `slots`, where a kernel can step it."""
+        if not (self.backends.enabled and self.loose):
+            return
+        layouts, kinds = self.table.layouts, self.table.columns.layout[slots]
+        small = layouts.nbytes[kinds] <= ledger.LARGEST_BLOCK
+        for index, picked in split_by(layouts.lane[kinds] * small):
+            lane = layouts.lanes[index]
+            found = [s for s in slots[picked].tolist() if self.table.tensors[s] in self.loose]
+            if found and lane is not None and self.backends.get(lane):
+                with suppress(torch.OutOfMemoryError, MemoryError):  # Loose state serves too.
+                    for start in range(0, len(found), _PACKED_AT_ONCE):
+                        self._pack(found[start : start + _PACKED_AT_ONCE], even_if_observed)
+
+    def _pack(self, candidates: list[int], even_if_observed: bool) -> None:
+        def planes_of(slot: int) -> int:
+            tensor, group = self.table.tensors[slot], self.table.options_of(slot)
+            if slot in self._clocks or group.get("capturable") or group.get("differentiable"):
+                return 0
+            if not (even_if_observed or is_unobserved(self.loose, tensor)):
+                return 0
+            return self.packer.planes_of(slot, self.loose[tensor])
+
+        slots, planes = np.array(candidates), np.array(list(map(planes_of, candidates)))
+        fit = (planes != 0) & self.packer.are_small(slots, planes)
+        if fit.any():
+            tensors = self.table.tensors_at(slots[fit])
+            self.packer.pack(slots[fit], [self.loose[tensor] for tensor in tensors], planes[fit])
+            for tensor in tensors:
+                del self.loose[tensor]

@@ -1,0 +1,139 @@
+"""Whole tensors through the kernels: one launch per device and dtype."""
+
+import attrs
+import numpy as np
+import torch
+
+from optimgr._columns import Ints, Mask, split_by
+from optimgr._kernels.layout import PLAIN_TYPES, has_memory, is_lazy_view
+from optimgr._kernels.routing import Backends
+from optimgr._kernels.tables import COUNT, FIELDS, GRAD, GROUP, PARAM, STEP, Backend, Lane
+from optimgr._native import tensors as native
+from optimgr._optimizers.rule import Reading
+from optimgr._state.binding import Binding
+from optimgr._state.entries import relaid
+from optimgr._state.state_store import StateStore
+from optimgr._step.gradients import Found
+from optimgr._table.table import ParamTable
+
+
+@attrs.define(eq=False)
+class Launch:
+    """Until `bind`, `spans` has only packed state. `found` keeps alive all that it points to."""
+
+    store: StateStore
+    backend: Backend
+    lane: Lane
+    found: Found
+    spans: Ints
+    reading: Reading
+    lacks_state: bool = True  # Whether any span may have state that is not packed, or none.
+    binding: Binding | None = None
+
+    def bind(self) -> None:
+        if self.lacks_state:
+            needed = self.reading.needed[self.spans[GROUP]]
+            self.binding = Binding(self.store, self.found.slots, needed, self.spans)
+
+    def run(self) -> None:
+        store = self.store
+        (store.table.probe or native).increment_versions(self.found.tensors)
+        self.backend.step(self.spans, self.reading.options, self.lane, clocked=False)
+        if self.binding is not None:
+            self.binding.commit()
+        store.packer.set_clocks(self.found.slots, self.spans[STEP])
+
+    def cancel(self) -> None:
+        if self.binding is not None:
+            self.binding.cancel()
+
+
+def read_options(table: ParamTable, backends: Backends) -> Reading | None:
+    """By group key. None where no kernel is to be used."""
+    backends.notice_capture()
+    if not backends.enabled:
+        return None
+    return backends.rule.read({key: record.options for key, record in table.groups.by_key.items()})
+
+
+def plan_usual(
+    table: ParamTable, store: StateStore, slots: Ints, reading: Reading | None, into: list[Launch]
+) -> Ints:
+    """The probe's share of `plan`, in one pass. Returns the slots that need a closer look."""
+    if reading is None or table.probe is None:
+        return slots
+    layouts = table.layouts
+    tables = table.columns.rows, layouts.rows, *store.packer.arena.tables
+    tensors, grads, spans, picked, unusual, index, lacking, doubtful = table.probe.survey(
+        table.tensors, slots, reading.needed, *tables
+    )
+    if tensors:
+        if (lane := layouts.lanes[index]) is None or not (backend := store.backends.get(lane)):
+            return slots
+        for i in layouts.may_be_lazy[table.columns.layout[picked]].nonzero()[0] if doubtful else ():
+            if is_lazy_view(tensors[i]) or is_lazy_view(grads[i]):
+                return slots
+        found = Found(picked, tensors, grads)
+        into.append(Launch(store, backend, lane, found, spans, reading, lacking > 0))
+    rest: Ints = unusual
+    return rest
+
+
+def plan(
+    store: StateStore,
+    found: Found,
+    addresses: Ints,
+    wanted: Mask,
+    reading: Reading | None,
+    into: list[Launch],
+) -> Mask:
+    """Add launches for what kernels cover among the `wanted`, and return a mask of those."""
+    table, taken = store.table, np.zeros(len(found), np.bool_)
+    if reading is None or not wanted.any():
+        return taken
+    kinds, keys = table.columns.layout[found.slots], table.columns.group[found.slots]
+    counts = table.layouts.count[kinds]
+    lanes = table.layouts.lane[kinds] * (wanted & (reading.needed[keys] >= 0) & (addresses > 0))
+    for index, picked in split_by(lanes):
+        lane = table.layouts.lanes[index]
+        if lane is None or store.backends.route(lane)[0] is None:
+            continue
+        part = found if len(picked) == len(found) else found.at(picked)
+        spans = np.zeros((FIELDS, len(picked)), np.int64)
+        spans[PARAM], spans[COUNT], spans[GROUP] = addresses[picked], counts[picked], keys[picked]
+        store.packer.describe(part.slots, spans)
+        spans[GRAD] = _gradient_addresses(table, part)
+        fit = (spans[GRAD] > 0) & ~_overlapping(spans, lane)
+        if not fit.all():
+            part, picked, spans = part.where(fit), picked[fit], np.ascontiguousarray(spans[:, fit])
+        if len(picked) and (backend := store.backends.get(lane)):
+            into.append(Launch(store, backend, lane, part, spans, reading))
+            taken[picked] = True
+    return taken
+
+
+def _gradient_addresses(table: ParamTable, found: Found) -> Ints:
+    """A dense gradient with other strides than its parameter is replaced, in `found`, by a copy."""
+    addresses = table.locate(found.slots, found.grads)
+    for i in np.flatnonzero(addresses <= 0).tolist():
+        grad, layout = found.grads[i], table.layout_of(found.slots[i])
+        alike = (grad.shape, grad.dtype, grad.device) == (layout.shape, layout.dtype, layout.device)
+        if (
+            alike
+            and type(grad) in PLAIN_TYPES
+            and grad.layout is torch.strided
+            and has_memory(grad)
+        ):
+            found.grads[i] = relaid(grad, layout)
+            addresses[i] = found.grads[i].data_ptr()
+    return addresses
+
+
+def _overlapping(spans: Ints, lane: Lane) -> Mask:
+    """Distinct parameters can share memory. Threads would race on those, and torch would not."""
+    order, shared = np.argsort(spans[PARAM]), np.zeros(spans.shape[1], np.bool_)
+    starts = spans[PARAM, order]
+    ends = starts + spans[COUNT, order] * lane.dtype.itemsize
+    reached = starts[1:] < np.maximum.accumulate(ends)[:-1]
+    shared[order[1:][reached]] = shared[order[:-1][reached]] = True
+    return shared

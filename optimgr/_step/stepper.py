@@ -1,0 +1,192 @@
+"""One step, from the hooks to the kernels."""
+
+from collections.abc import Callable
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+
+from optimgr._columns import Ints
+from optimgr._edit.catching_up import catch_up, settle
+from optimgr._edit.edit import Edit
+from optimgr._guard import Admits, Guard
+from optimgr._native.optimizers import (
+    STEPPED,
+    has_patched_step,
+    is_step_watched,
+    step_without_hooks,
+)
+from optimgr._optimizers.rule import Reading
+from optimgr._state.conforming import conform
+from optimgr._state.state_store import StateStore
+from optimgr._step import cohorts, dense, gradients, own_code, spanning, touching
+from optimgr._step.dense import Launch
+from optimgr._step.gradients import Found, Only
+from optimgr._table import options as opts
+from optimgr._table import probing
+from optimgr._table.table import ParamTable
+
+Closure = Callable[[], Any]
+RegionStep = Callable[[], None]
+
+_MANY = 1000  # Tensors. Python checks that many in 2 ms, and the probe takes 400 to load.
+
+
+class Stepper:
+    def __init__(self, table: ParamTable, store: StateStore, guard: Guard) -> None:
+        self._table, self._store, self._guard = table, store, guard
+        self._thread = 0  # The one that is in `step`.
+
+    @property
+    def is_stepping(self) -> bool:
+        return self._thread == get_ident()
+
+    def step(self, closure: Closure | None, only: Only) -> Any:
+        table, optimizer = self._table, self._table.optimizer
+        if only is not None and len(only) < len(table):
+            table.rule.refuse_if_coupled("step only some")
+        vars(optimizer)[STEPPED] = True
+        outer, self._thread = self._thread, get_ident()
+        try:
+            if not outer and has_patched_step(optimizer):
+                # A patch calls the optimizer's own step, so all of the work has to go that way.
+                self.check_for_own_step()
+                return self._hand_over(optimizer.step, closure, self.check_for_own_step, only)
+            if not is_step_watched(optimizer):
+                return self._step(closure, only)
+
+            def body(_: Optimizer, closure: Closure | None = None) -> Any:
+                return self._guard.run(True, self._step, closure, only, True)
+
+            args = () if closure is None else (closure,)
+            return self._guard.aside(Optimizer.profile_hook_step(body), optimizer, *args)
+        finally:
+            self._thread = outer
+
+    def check_for_own_step(self) -> None:
+        """Keep the wrapped optimizer's own `step()` right, or refuse it."""
+        found = self._find(None, tracked=False)
+        touching.refuse_for_own_step(self._table, self._store, found)
+
+    def _step(self, closure: Closure | None, only: Only, after_hooks: bool = False) -> Any:
+        table = self._table
+        if after_hooks:
+            catch_up(table, self._store, settling=True)
+        if closure is None:
+            return self._update(only)
+        if not table.rule.is_understood:
+            own_step = partial(step_without_hooks, table.optimizer)
+            return self._hand_over(own_step, closure, partial(self._refuse_regions, only), only)
+        with torch.enable_grad():
+            loss = self._guard.aside(closure)
+        catch_up(table, self._store, settling=True)
+        self._update(only)
+        return loss
+
+    def _update(self, only: Only) -> Any:
+        """All that can be refused or run out of memory comes before the first value changes."""
+        table, store, guard = self._table, self._store, self._guard
+        slots = gradients.candidates(table, only)
+        settle(table, store)
+        admits, guard.admits, result = guard.admits, Admits.NOTHING, None
+        launches: list[Launch] = []
+        try:
+            reading = dense.read_options(table, store.backends)
+            slots = dense.plan_usual(table, store, slots, reading, launches)
+            own, region_steps = None, list[RegionStep]()
+            if len(slots) or not launches:
+                own, region_steps = self._look_closer(slots, reading, launches)
+            for launch in launches:
+                launch.bind()
+            if own is not None:
+                alone = not (launches or region_steps)
+                everyone = alone and only is None and table.tracker is None
+                result = own_code.step(store, guard, own, everyone=everyone, alone=alone)
+            for launch in launches:
+                launch.run()
+            for region_step in region_steps:
+                region_step()
+        except BaseException:
+            for launch in launches:
+                launch.cancel()
+            raise
+        finally:
+            guard.admits = admits
+        table.end_restrictions(only)
+        return result
+
+    def _look_closer(
+        self, slots: Ints, reading: Reading | None, launches: list[Launch]
+    ) -> tuple[Ints | None, list[RegionStep]]:
+        """Add to `launches`. Returns what is for the optimizer's own code, and the region steps."""
+        table, store, rule = self._table, self._store, self._table.rule
+        found = self._thawed(gradients.among(table, slots))
+        busy = store.backends.loaded or (len(found) >= _MANY and store.backends.choice != "torch")
+        if busy and table.probe is None:
+            table.probe = probing.load()
+        addresses = conform(store, found.slots, found.tensors, values=True)
+        regional = touching.known_regional(table, store, found)
+        if 0 < len(found) == np.count_nonzero(regional):
+            return None, self._plan_regions(found, reading)
+        found = found.where(~dense.plan(store, found, addresses, ~regional, reading, launches))
+        regional = touching.all_regional(table, store, found)
+        own, region_steps = (
+            found.slots[~regional],
+            self._plan_regions(found.where(regional), reading),
+        )
+        for key in np.unique(table.columns.group[own]).tolist() if rule.stock else ():
+            opts.check_usable(table.groups.by_key[key])
+        # Some optimizers count a step in which they have nothing to do.
+        runs = len(own) or rule.couples_tensors or not (rule.stock or regional.any())
+        return own if runs else None, region_steps
+
+    def _plan_regions(self, found: Found, reading: Reading | None) -> list[RegionStep]:
+        table, store, steps = self._table, self._store, []
+        with torch.no_grad():
+            for slot, grad in zip(found.slots.tolist(), found.grads, strict=True):
+                if pieces := touching.touched(table, slot, grad):
+                    step = spanning.plan(table, store, slot, pieces, reading)
+                    steps.append(step or cohorts.plan(table, store, slot, pieces))
+        return [*steps, partial(table.mark_regional, found.slots)] if len(found) else []
+
+    def _hand_over(
+        self, step: Callable[..., Any], closure: Closure | None, check: Closure, only: Only
+    ) -> Any:
+        """Call a `step` that decides itself when to run `closure`, and `check` each result."""
+        table, guard = self._table, self._guard
+
+        def checked_closure() -> Any:
+            loss = guard.aside(closure or bool)
+            guard.run(True, check)
+            return loss
+
+        everyone = only is None or table.rule.couples_tensors
+        with own_code.showing(table, guard, None if everyone else only, Admits.CHANGES):
+            return step() if closure is None else step(checked_closure)
+
+    def _refuse_regions(self, only: Only) -> None:
+        found = self._find(only, tracked=True)
+        self._plan_regions(
+            found.where(touching.all_regional(self._table, self._store, found)), None
+        )
+
+    def _find(self, only: Only, *, tracked: bool) -> Found:
+        table, store = self._table, self._store
+        catch_up(table, store, settling=True)
+        store.backends.notice_capture()
+        slots = gradients.candidates(table, only, tracked=tracked)
+        settle(table, store)
+        found = self._thawed(gradients.among(table, slots, clearing=tracked))
+        conform(store, found.slots, found.tensors, values=True)
+        return found
+
+    def _thawed(self, found: Found) -> Found:
+        """One that was frozen and has been switched on by hand acts as in torch."""
+        table = self._table
+        if len(slots := found.slots[table.columns.frozen[found.slots]]):
+            with Edit(table, self._store, self._guard) as edit:
+                edit.thaw(slots[~table.frozen_now(slots)])
+        return found

@@ -1,0 +1,98 @@
+"""Which elements a step touches, for the tensors where that is not simply all of them."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from optimgr._columns import Mask
+from optimgr._errors import ConflictError
+from optimgr._kernels.layout import require_memory
+from optimgr._regions import coverage
+from optimgr._regions.geometry import Piece
+from optimgr._regions.gradient import RegionGradient, pieces_of
+from optimgr._regions.merging import outside, within
+from optimgr._state.state_store import StateStore
+from optimgr._step.gradients import Found
+from optimgr._table.table import ParamTable
+from optimgr._verbs.regions import check_supported
+
+
+def known_regional(table: ParamTable, store: StateStore, found: Found) -> Mask:
+    """Whether each needs a region step, among those that a region call has named before."""
+    regional = table.columns.regional[found.slots]
+    for i in regional.nonzero()[0].tolist():
+        slot = int(found.slots[i])
+        partial = _is_partial(table, slot, found.grads[i]) or slot in table.frozen_cells
+        regional[i] = partial or store.clocks(slot) is not None
+    return regional
+
+
+def all_regional(table: ParamTable, store: StateStore, found: Found) -> Mask:
+    """Whether each needs a region step, with a check of its gradient."""
+    regional, kinds = known_regional(table, store, found), table.columns.layout[found.slots]
+    doubtful: Iterable[int] = range(len(found))
+    if table.probe:
+        doubtful = (table.probe.locate(found.grads, kinds, table.layouts.rows) < 0).nonzero()[0]
+    for i in doubtful:
+        _check_gradient(table, found.tensors[i], grad := found.grads[i])
+        if grad.is_sparse:
+            regional[i] |= not table.rule.steps_sparse(table.options_of(found.slots[i]))
+        elif isinstance(grad, RegionGradient):
+            regional[i] = True
+    return regional
+
+
+def touched(table: ParamTable, slot: int, grad: Tensor) -> list[Piece]:
+    """The gradient of each touched element, once."""
+    _check_gradient(table, table.tensors[slot], grad)
+    pieces = [piece for piece in pieces_of(grad) if not piece.region.is_empty]
+    if (covered := coverage.of(grad)) is not None:
+        pieces = within(pieces, [covered])
+    if slot in table.restrictions:
+        pieces = within(pieces, table.restrictions[slot])
+    if slot in table.frozen_cells:
+        pieces = outside(pieces, table.frozen_cells[slot])
+    depth = max((piece.region.depth for piece in pieces), default=0)
+    check_supported(table, table.tensors[slot], depth)
+    return pieces
+
+
+def refuse_regions(table: ParamTable, store: StateStore, consequence: str) -> None:
+    """Refuse if any tensor has something that a plain optimizer has no place for."""
+    uneven = [slot for slot, clocks in store.all_clocks().items() if clocks.differ]
+    for slots, what in ((uneven, "differing step counts"), (table.frozen_cells, "a frozen region")):
+        for slot in slots:
+            name = table.describe(table.tensors[slot])
+            raise ConflictError(f"{name} has {what}, and {consequence}")
+
+
+def refuse_for_own_step(table: ParamTable, store: StateStore, found: Found) -> None:
+    remedy = "the wrapped optimizer's own step() would get that wrong. Call the manager's step()."
+    refuse_regions(table, store, remedy)
+    flagged = table.columns.regional[found.slots].tolist()
+    for i, (grad, regional) in enumerate(zip(found.grads, flagged, strict=True)):
+        if isinstance(grad, RegionGradient) or (
+            regional and _is_partial(table, found.slots[i], grad)
+        ):
+            name = table.describe(found.tensors[i])
+            raise ConflictError(f"The gradient of {name} covers only a region, and {remedy}")
+
+
+def _is_partial(table: ParamTable, slot: int, grad: Tensor) -> bool:
+    """Whether the gradient itself stands for only some elements."""
+    return (
+        isinstance(grad, RegionGradient)
+        or grad.is_sparse
+        or slot in table.restrictions
+        or coverage.of(grad) is not None
+    )
+
+
+def _check_gradient(table: ParamTable, tensor: Tensor, grad: Tensor) -> None:
+    if grad.shape != tensor.shape:
+        raise ConflictError(
+            f"The gradient of {table.describe(tensor)} has shape {tuple(grad.shape)}, not "
+            f"{tuple(tensor.shape)}: it is from before the shape changed. Call zero_grad(), and "
+            "compute the loss again."
+        )
+    require_memory(grad, lambda _: f"the gradient of {table.describe(tensor)}")

@@ -1,0 +1,36 @@
+"""What holds of a table between any two calls. The state machine checks it after each."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from optimgr._table.table import ParamTable
+
+
+def violations(table: ParamTable) -> Iterator[str]:
+    """For a table that has caught up with `param_groups`."""
+    columns, groups, names = table.columns, table.groups, table.names
+    listed, regional = set(table.everything().tolist()), set(np.flatnonzero(columns.regional))
+    taken = {slot for slot, tensor in enumerate(table.tensors) if tensor is not None}
+    vacant = np.setdiff1d(np.arange(len(columns.rows)), list(taken))
+    laws = {
+        "records mirror param_groups": groups.mirrors(table.optimizer.param_groups),
+        "slots are in the order of the lists": table.roster() is not None,
+        "places lead to their tensors": table.are_in_place(table.everything()),
+        "a slot is listed, unlisted or vacant": taken == listed | set(table.unlisted.values()),
+        "tensors find their slots": {table.slot_of(table.tensors[s]) for s in listed} == listed,
+        "slots are counted right": len(table) == len(listed) and len(columns) == len(taken),
+        "vacant slots are blank": not any(columns.rows[vacant].tobytes()),
+        "serial numbers differ": len(set(columns.serial[list(taken)])) == len(taken),
+        "groups have their keys": groups.by_key == {r.key: r for r in groups.records},
+        "groups know their positions": all(r.position == i for i, r in enumerate(groups.records)),
+        "schedules have each group": len(table.schedules.lineage()) == len(groups.records),
+        "names belong to tensors": {*names.given, *names.last_seen} <= taken,
+        "given names are distinct": names.bearers == {n: s for s, n in names.given.items()},
+        "regions are flagged": {*table.frozen_cells, *table.restrictions} <= regional,
+        "frozen cells fit, and freeze some": all(
+            grid.shape == table.layout_of(slot).shape[: grid.ndim] and grid.any()
+            for slot, grid in table.frozen_cells.items()
+        ),
+    }
+    return (law for law, holds in laws.items() if not holds)

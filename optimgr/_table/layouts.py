@@ -1,0 +1,73 @@
+"""The distinct layouts among the managed tensors, so that a tensor's own is one small integer."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from optimgr._columns import Columns, Ints, column
+from optimgr._kernels import signatures
+from optimgr._kernels.layout import Layout, has_memory, is_lazy_view
+from optimgr._kernels.tables import Lane
+
+
+class Layouts(Columns):
+    nbytes = column(np.int64)
+    count = column(np.int64)  # Real numbers.
+    lane = column(np.int64)  # An index into `lanes`.
+    signature = column(np.int64, signatures.WIDTH)
+    # A conjugated view keeps its strides, and so can a negated view of one element.
+    may_be_lazy = column(np.bool_)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lanes: list[Lane | None] = [None]
+        self._ids: dict[Layout, int] = {}
+        self._layouts: dict[int, Layout] = {}
+
+    def __getitem__(self, index: int | np.integer[Any]) -> Layout:
+        return self._layouts[int(index)]
+
+    def intern(self, layout: Layout) -> int:
+        if index := self._ids.get(layout):
+            return index
+        index, lane = int(self.take(1)[0]), layout.lane
+        if lane not in self.lanes:
+            self.lanes.append(lane)
+        self.nbytes[index], self.lane[index] = layout.nbytes, self.lanes.index(lane)
+        if lane is not None:
+            self.count[index] = layout.nbytes // lane.dtype.itemsize
+            self.signature[index] = signatures.signature(layout)
+            self.may_be_lazy[index] = layout.dtype.is_complex or self.count[index] == 1
+        self._ids[layout], self._layouts[index] = index, layout
+        return index
+
+    def keep_only(self, used: Ints) -> None:
+        unused = np.setdiff1d(np.fromiter(self._layouts, np.int64), used)
+        for index in unused.tolist():
+            del self._ids[self._layouts.pop(index)]
+        self.give_back(unused)
+
+    def locate(self, tensors: list[Tensor], expected: Ints, probe: Any | None) -> Ints:
+        """Each tensor's address; 0 if it has no raw memory; -1 if it is not as expected.
+
+        That includes storage that was freed. `probe` vouches for most faster than Python.
+        """
+        if probe is None:
+            addresses: Ints = np.full(len(tensors), -1, np.int64)
+        else:
+            addresses = probe.locate(tensors, expected, self.rows)
+            for i in self.may_be_lazy[expected].nonzero()[0].tolist():
+                if addresses[i] > 0 and is_lazy_view(tensors[i]):
+                    addresses[i] = -1
+        doubtful = (addresses < 0).nonzero()[0]
+        if len(doubtful):
+            pairs = zip(doubtful.tolist(), expected[doubtful].tolist(), strict=True)
+            addresses[doubtful] = [_address(tensors[i], self._layouts[k]) for i, k in pairs]
+        return addresses
+
+
+def _address(tensor: object, layout: Layout) -> int:
+    if not (isinstance(tensor, Tensor) and layout.fits(tensor) and has_memory(tensor)):
+        return -1
+    return 0 if layout.strides is None else tensor.data_ptr()

@@ -1,0 +1,101 @@
+"""Reading a model's tree by the names that its author gave it, without wrappers' prefixes."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from torch import Tensor, nn
+
+from optimgr._native.modules import WRAPPED_UNDER, children, own_parameters, peel
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def spellings(name: str) -> Iterator[str]:
+    """`name`, then what it may have been before wrappers added to it."""
+    yield name
+    name = ".".join(step for step in name.split(".") if step not in WRAPPED_UNDER)
+    yield name
+    while name.startswith("module."):
+        yield (name := name.removeprefix("module."))
+
+
+def modules(root: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module under every one of its paths, in the order of declaration."""
+    above: set[int] = set()
+
+    def visit(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        if id(module) in above:  # A child that refers back to its parent.
+            return
+        yield path, module
+        above.add(id(module))
+        for name, child in children(module).items():
+            if child is not None:
+                yield from visit(join(path, name), peel(child))
+        above.remove(id(module))
+
+    return visit(path, peel(root))
+
+
+def parameters(root: nn.Module, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Every parameter under every one of its names."""
+    for prefix, module in modules(root, path):
+        for name, tensor in own_parameters(module).items():
+            if tensor is not None:
+                yield join(prefix, name), tensor
+
+
+def buffers(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for prefix, module in modules(root):
+        for name, tensor in module.named_buffers(recurse=False):
+            yield join(prefix, name), tensor
+
+
+def parents_within(root: nn.Module) -> dict[nn.Module, nn.Module]:
+    return {
+        peel(child): module
+        for _, module in modules(root)
+        for child in children(module).values()
+        if child is not None
+    }
+
+
+def direct_parameters(module: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in own_parameters(module).values() if tensor is not None]
+
+
+def look_up(root: nn.Module, path: str) -> nn.Module | Tensor | None:
+    """What stands at `path`, in time that does not depend on the model's size."""
+    *steps, last = path.split(".")
+    module = peel(root)
+    for step in steps:
+        if (child := children(module).get(step)) is None:
+            return None
+        module = peel(child)
+    if (child := children(module).get(last)) is not None:
+        return peel(child)
+    return own_parameters(module).get(last)
+
+
+def newest_first(root: nn.Module, limit: int) -> Iterator[tuple[str, Tensor]]:
+    """Parameters in reverse order of declaration, from at most `limit` entries of the tree."""
+
+    def entries(path: str, module: nn.Module) -> Iterator[tuple[str, str, object]]:
+        tables = own_parameters(module).items(), children(module).items()
+        return ((path, name, item) for name, item in chain(*map(reversed, tables)))
+
+    def visit() -> Iterator[tuple[str, str, object]]:
+        stack = [entries("", peel(root))]
+        while stack:
+            if (entry := next(stack[-1], None)) is None:
+                stack.pop()
+                continue
+            yield entry
+            path, name, item = entry
+            if isinstance(item, nn.Module):
+                stack.append(entries(join(path, name), peel(item)))
+
+    for path, name, item in islice(visit(), limit):
+        if isinstance(item, Tensor):
+            yield join(path, name), item

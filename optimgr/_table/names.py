@@ -1,0 +1,84 @@
+"""Names: the present one in the model, else a given one, else a generated one."""
+
+from collections.abc import Iterable, Mapping
+from uuid import uuid4
+from weakref import WeakValueDictionary
+
+from torch import Tensor, nn
+
+from optimgr._columns import Ints
+from optimgr._table import model as tree
+
+# How far a verb looks for a tensor in the model. It covers whole networks of the usual size,
+# and keeps one more node of a huge tree cheap. What it misses, the next full walk finds.
+SEARCH_LIMIT = 4096
+
+
+class Names:
+    """The names that cannot be read off the model, by slot, and what the model last held."""
+
+    def __init__(self, model: nn.Module | None) -> None:
+        self.model = model
+        self.given: dict[int, str] = {}
+        self.bearers: dict[str, int] = {}  # The inverse of `given`.
+        self.last_seen: dict[int, str] = {}  # Where in the model each slot was last found.
+        # Tensors left out on purpose, which `sync` must not take for new ones.
+        self.outsiders: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        # Of removed tensors that a resumed run would otherwise manage again, or find unfrozen.
+        self.departed: set[str] = set()
+        self.issuer = uuid4().hex  # Tells the generated names of this manager from another's.
+
+    def give(self, slot: int, name: str, serial: int) -> None:
+        """A name that is taken gets the slot's serial number after a `#`."""
+        self.bearers.pop(self.given.get(slot, ""), None)
+        if name in self.bearers:
+            name = f"{name}#{serial}"
+        self.given[slot], self.bearers[name] = name, slot
+
+    def recall(
+        self, given: dict[int, str], last_seen: dict[int, str], departed: Iterable[str], issuer: str
+    ) -> None:
+        self.given, self.bearers = given, {name: slot for slot, name in given.items()}
+        self.last_seen, self.departed, self.issuer = last_seen, set(departed), issuer
+
+    def forget(self, slots: list[int], tensors: Iterable[Tensor]) -> None:
+        """The names of `slots` go, and `tensors` count as left out on purpose."""
+        for slot in slots if self.given or self.last_seen else ():
+            self.bearers.pop(self.given.pop(slot, ""), None)
+            self.last_seen.pop(slot, None)
+        if self.model is not None:
+            self.outsiders.update({id(tensor): tensor for tensor in tensors})
+
+    def leave_out(self, slots: Mapping[int, int]) -> None:
+        """Take all that the model holds now, and that has no slot, for left out on purpose."""
+        named = () if self.model is None else tree.parameters(self.model)
+        self.forget([], (tensor for _, tensor in named if id(tensor) not in slots))
+
+    def note_departure(self, slots: Ints) -> None:
+        for table in (self.given, self.last_seen):
+            self.departed.update(filter(None, map(table.get, slots.tolist())))
+
+    def look_for(self, slots: Mapping[int, int]) -> None:
+        """Note where in the model some new tensors are. `slots` is keyed by their ids."""
+        if self.model is None:
+            return
+        missing = dict(slots)
+        for name, tensor in tree.newest_first(self.model, SEARCH_LIMIT + 4 * len(slots)):
+            if slot := missing.pop(id(tensor), 0):
+                self.last_seen[slot] = name
+            if not missing:
+                return
+
+    def survey(self, slots: Mapping[int, int]) -> dict[int, str]:
+        """Walk the whole model, and return the first name of each slot that is in it now."""
+        found: dict[int, str] = {}
+        if self.model is not None:
+            for name, tensor in tree.parameters(self.model):
+                if slot := slots.get(id(tensor)):
+                    found.setdefault(slot, name)
+            self.last_seen.update(found)
+        return found
+
+
+def generated(serial: int) -> str:
+    return f"param{serial}"

@@ -1,0 +1,148 @@
+"""Checking and comparing the options of groups."""
+
+import difflib
+import inspect
+import math
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optimgr._copying import cloned
+from optimgr._errors import InvalidTypeError, InvalidValueError, UnknownOptionError, suggest
+from optimgr._schedules import SCHEDULER_KEYS
+from optimgr._table.groups import MEMBER_KEYS, GroupRecord
+from optimgr._table.table import ParamTable
+
+_NEVER_NEGATIVE = ("lr", "weight_decay", "momentum", "eps")
+_READ_BY_EVERY_STEP = (
+    *_NEVER_NEGATIVE,
+    "alpha",
+    "lr_decay",
+    "rho",
+    "momentum_decay",
+    "lambd",
+    "t0",
+)
+_NOT_OWN = frozenset({*MEMBER_KEYS, "name", *SCHEDULER_KEYS})
+
+
+def own_options(defaults: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+    """A group's options without its members, its name and schedulers' marks, sharing no tensor."""
+    return {
+        key: cloned(value) if isinstance(value, Tensor | tuple | list) else value
+        for key, value in group.items()
+        if key in defaults or key not in _NOT_OWN
+    }
+
+
+def starting_options(table: ParamTable, record: GroupRecord) -> dict[str, Any]:
+    """What a group began with, where a scheduler's base counts as its `lr`."""
+    base = table.schedules.base_rate(record.position) if record.key else None
+    return record.start if base is None else {**record.start, "lr": base}
+
+
+def same(first: Any, second: Any) -> bool:
+    """Equal, but for the rounding that a scheduler's arithmetic leaves."""
+    if first is second:
+        return True
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(same(first[k], second[k]) for k in first)
+    if isinstance(first, tuple | list) and isinstance(second, tuple | list):
+        return len(first) == len(second) and all(map(same, first, second))
+    if is_number(first) and is_number(second):
+        tensors = isinstance(first, Tensor) or isinstance(second, Tensor)
+        return math.isclose(float(first), float(second), rel_tol=1e-6 if tensors else 1e-12)
+    if isinstance(first, Tensor | np.ndarray) or isinstance(second, Tensor | np.ndarray):
+        return torch.equal(torch.as_tensor(first), torch.as_tensor(second))
+    return bool(first == second)
+
+
+def likeness(value: Any) -> float:
+    """A number by which to look options up: it differs by less than 1 if they are the `same`."""
+    if isinstance(value, Mapping | tuple | list):
+        return sum(map(likeness, value.values() if isinstance(value, Mapping) else value))
+    if is_number(value):
+        return 1e5 * math.log(size) if 0 < (size := abs(float(value))) < math.inf else 0.5e5
+    return hash(value) % 1_000_003 if isinstance(value, str) else 0
+
+
+def check_usable(record: GroupRecord) -> None:
+    """Refuse what would stop one of torch's own steps after it has begun to change state."""
+    group = record.options
+    numbers = [(key, group[key]) for key in _READ_BY_EVERY_STEP if key in group]
+    betas = group.get("betas", ())
+    numbers += [("betas", beta) for beta in (betas if isinstance(betas, Iterable) else [betas])]
+    for key, value in numbers:
+        if value is None or isinstance(value, str):
+            raise InvalidTypeError(
+                f"Group {record.name!r} has {key}={group[key]!r}, and a step needs a number."
+            )
+
+
+def check_known(table: ParamTable, given: Iterable[str], *, allow_extras: bool = False) -> None:
+    """With `allow_extras`, a key of the user's own passes unless it looks like a misspelling."""
+    for key in given:
+        if key in table.optimizer.defaults:
+            continue
+        known = {*table.optimizer.defaults}.union(*(r.options for r in table.groups.records))
+        known -= {*MEMBER_KEYS, "name"}
+        if key in known or (
+            allow_extras
+            and not difflib.get_close_matches(str(key), table.optimizer.defaults, 1, 0.8)
+        ):
+            continue
+        hint = " Name a group with group=." if key == "name" else suggest(key, known)
+        raise UnknownOptionError(
+            f"{type(table.optimizer).__name__} has no option {key!r}."
+            f"{hint or f' It has {sorted(known)}.'}"
+        )
+
+
+def check_values(table: ParamTable, given: Mapping[str, Any], merged: Mapping[str, Any]) -> None:
+    """Check `given` on its own, and for torch's classes `merged` as their constructor would."""
+    cls = type(table.optimizer)
+    for key, value in given.items():
+        if wanted := _wanted(key, value, table.optimizer.defaults.get(key)):
+            raise InvalidValueError(f"The option {key!r} must be {wanted}, not {value!r}.")
+    if given and table.rule.stock:
+        accepted = inspect.signature(cls).parameters.keys() - MEMBER_KEYS
+        try:
+            cls([torch.zeros(1, 1)], **{k: v for k, v in merged.items() if k in accepted})
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise InvalidValueError(
+                f"{cls.__name__} refuses the options {dict(given)}: {error}"
+            ) from error
+
+
+def check_agrees(
+    table: ParamTable, record: GroupRecord, given: Mapping[str, Any], remedy: str
+) -> None:
+    """Each given option must be the one that the group has now, or began with."""
+    for key, value in given.items():
+        present = record.options.get(key)
+        if not (same(value, present) or same(value, starting_options(table, record).get(key))):
+            raise InvalidValueError(
+                f"Group {record.name!r} has {key}={present!r}, not {value!r}. {remedy}"
+            )
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+def _wanted(key: str, value: Any, default: Any) -> str | None:
+    """What `value` should have been, going by the default, or None if it is fine."""
+    if isinstance(default, bool):
+        return None if value in (True, False) else "True or False"
+    if isinstance(default, tuple | list):
+        fits = isinstance(value, tuple | list) and len(value) == len(default)
+        return None if fits else f"a tuple of {len(default)} values"
+    if is_number(default):
+        if not is_number(value) or value != value:
+            return "a number"
+        return "at least 0" if key in _NEVER_NEGATIVE and value < 0 else None
+    return None

@@ -1,0 +1,411 @@
+"""The one owner of every fact about a parameter other than its state."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, compress, repeat
+from typing import Any, cast
+
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from optimgr._columns import Columns, Ints, Mask, column, identities, split_by
+from optimgr._kernels.layout import Layout
+from optimgr._optimizers.known import rule_for
+from optimgr._optimizers.rule import Rule
+from optimgr._regions import coverage
+from optimgr._regions.geometry import Region
+from optimgr._schedules import Schedules, Share
+from optimgr._table import model as tree
+from optimgr._table.groups import GroupRecord, Groups
+from optimgr._table.holds import Holds
+from optimgr._table.layouts import Layouts
+from optimgr._table.names import Names, generated
+from optimgr._table.tracking import Tracker
+
+_VACANT = cast(Tensor, None)
+
+
+class Slots(Columns):
+    serial = column(np.int64)  # How many tensors were enrolled before it.
+    group = column(np.int32)  # A record's key; 0 for a slot that is vacant or unlisted.
+    place = column(np.int32)  # See GroupRecord.
+    layout = column(np.int32)  # As last seen.
+    frozen = column(np.bool_)
+    regional = column(np.bool_)  # Whether a region call has ever named it.
+    # These three are the `Packer`'s. They lie here, where a step finds them in one cache line.
+    planes = column(np.uint8)
+    block = column(np.int32)
+    clock = column(np.int64)
+
+
+class ParamTable:
+    """Each tensor has a *slot*. The methods that change something refuse nothing and cannot fail.
+
+    A tensor that was taken out of `param_groups` by hand is *unlisted*. It keeps its slot until the
+    next call that changes something, so a look in the middle of such an edit loses nothing.
+    """
+
+    def __init__(self, optimizer: Optimizer, model: nn.Module | None, *, track_grads: bool) -> None:
+        # The optimizer's hooks and state refer to this, and a cycle would keep the weights alive.
+        self._optimizer, self._class = weakref.ref(optimizer), type(optimizer)
+        self.model = model
+        self.columns, self.layouts = Slots(), Layouts()
+        self.tensors: list[Tensor] = [_VACANT]
+        self.groups, self.schedules = Groups(), Schedules(optimizer)
+        self.names, self.holds = Names(model), Holds()
+        self.tracker = Tracker(self.tensors) if track_grads else None
+        self.frozen_cells: dict[int, Tensor] = {}  # By slot, a boolean grid.
+        self.restrictions: dict[int, list[Region]] = {}  # By slot, for the next step.
+        self.unlisted: dict[int, int] = {}  # Slots by id.
+        self.arrivals: set[int] = set()  # Slots that were listed by hand in the same time.
+        self.serials_issued = 0
+        self.founders = 0  # How many tensors there were at wrapping.
+        self.membership_changed = False  # Since wrapping; generated names are then unreliable.
+        self.is_closed = False
+        self.probe: Any | None = None
+        self._slots: dict[int, int] = {}
+        self._roster: tuple[Ints, list[Tensor]] | None = None
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    # Looking
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return cast(Optimizer, self._optimizer())
+
+    @property
+    def rule(self) -> Rule:
+        return rule_for(self._class)
+
+    def slot_of(self, tensor: object) -> int:
+        """0 if it is not managed."""
+        return self._slots.get(id(tensor), 0)
+
+    def slots_of(self, tensors: Sequence[Tensor]) -> Ints:
+        found = map(self._slots.get, map(id, tensors), repeat(0))
+        return np.fromiter(found, np.int64, len(tensors))
+
+    def tensors_at(self, slots: Ints) -> list[Tensor]:
+        tensors = self.tensors
+        return [tensors[slot] for slot in slots.tolist()]
+
+    def record_of(self, slot: int) -> GroupRecord:
+        return self.groups.by_key[int(self.columns.group[slot])]
+
+    def options_of(self, slot: int) -> dict[str, Any]:
+        return self.record_of(slot).options if self.columns.group[slot] else {}
+
+    def layout_of(self, slot: int) -> Layout:
+        return self.layouts[self.columns.layout[slot]]
+
+    def locate(self, slots: Ints, tensors: list[Tensor]) -> Ints:
+        """The address of each tensor that is laid out like its slot's parameter. See `Layouts`."""
+        return self.layouts.locate(tensors, self.columns.layout[slots], self.probe)
+
+    def everything(self) -> Ints:
+        return np.flatnonzero(self.columns.group)
+
+    def whole_groups(self, slots: Ints) -> list[GroupRecord]:
+        """Those that have no member outside `slots`. An empty one counts if no group has."""
+        if len(slots) == len(self):
+            return list(self.groups.records)
+        parts = ((self.groups.by_key[key], at) for key, at in split_by(self.columns.group[slots]))
+        return [record for record, at in parts if record.size == len(at)]
+
+    def in_order(self, slots: Ints) -> Ints:
+        """The permutation that sorts `slots` as `param_groups` lists them."""
+        position = np.zeros(max(self.groups.by_key, default=0) + 1, np.int64)
+        position[[record.key for record in self.groups.records]] = range(len(self.groups.records))
+        return np.argsort(position[self.columns.group[slots]] << 32 | self.columns.place[slots])
+
+    def roster(self) -> tuple[Ints, list[Tensor]] | None:
+        """All slots and tensors in order, not to be changed. None if a list was edited by hand."""
+        if self._roster is None:
+            slots = self.everything()
+            slots = slots[self.in_order(slots)]
+            self._roster = slots, self.tensors_at(slots)
+        lists, tensors = [record.params for record in self.groups.records], self._roster[1]
+        if self.probe is not None:
+            return self._roster if self.probe.spell_out(lists, tensors) else None
+        listed = identities(list(chain.from_iterable(lists)))
+        return self._roster if np.array_equal(listed, identities(tensors)) else None
+
+    def are_in_place(self, slots: Ints) -> bool:
+        """Whether the groups' lists hold these slots' tensors where they were put. 0 passes."""
+        records, tensors, columns = self.groups.by_key, self.tensors, self.columns
+        keys, places = columns.group[slots].tolist(), columns.place[slots].tolist()
+        for i, slot in enumerate(slots.tolist()):
+            record = records.get(keys[i])
+            if record and record.params[record.index(places[i])] is not tensors[slot]:
+                return False
+        return True
+
+    def frozen_now(self, slots: Ints) -> Mask:
+        """Frozen by `freeze`, and not since switched on by hand."""
+        frozen = self.columns.frozen[slots]
+        frozen[frozen] = [not tensor.requires_grad for tensor in self.tensors_at(slots[frozen])]
+        return frozen
+
+    # Naming
+
+    def names_of(self, slots: Ints) -> list[str]:
+        """Costs a walk over the model."""
+        present = self.survey_names()
+        return [present.get(slot) or self.fallback_name(slot) for slot in slots.tolist()]
+
+    def survey_names(self) -> dict[int, str]:
+        """By slot, the first name of each tensor that is in the model now."""
+        return self.names.survey(self._slots)
+
+    def fallback_name(self, slot: int) -> str:
+        return self.names.given.get(slot) or generated(self.columns.serial[slot])
+
+    def listed_names(self, slots: Ints) -> list[str]:
+        """What goes into torch's "param_names"."""
+        seen, given = self.names.last_seen, self.names.given
+        return [given.get(s) or seen.get(s) or self.fallback_name(s) for s in slots.tolist()]
+
+    def describe(self, tensor: Tensor) -> str:
+        """How a message refers to a tensor, managed or not."""
+        if self.model is not None:
+            for name, candidate in chain(tree.parameters(self.model), tree.buffers(self.model)):
+                if candidate is tensor:
+                    return repr(name)
+        if slot := self.slot_of(tensor) or self.unlisted.get(id(tensor), 0):
+            return repr(self.names.last_seen.get(slot) or self.fallback_name(slot))
+        if nn.parameter.is_lazy(tensor):
+            return "a lazy parameter"
+        return f"a tensor of shape {tuple(tensor.shape)}"
+
+    def rename(self, slot: int, name: str) -> None:
+        self.names.give(slot, name, int(self.columns.serial[slot]))
+        if self.groups.named:
+            record = self.record_of(slot)
+            index = record.index(int(self.columns.place[slot]))
+            record.options["param_names"][index] = self.names.given[slot]
+
+    # Changing membership
+
+    def found(self) -> None:
+        """Take those that are listed now for the ones that the optimizer came with."""
+        self.founders, self.membership_changed = len(self), False
+        self.groups.came_trained = len(self.optimizer.state) > 0
+        self.survey_names()
+        self.names.leave_out(self._slots)
+
+    def note_history(self, departed: Iterable[str], membership_changed: bool) -> None:
+        """That of the run that a checkpoint is from."""
+        self.names.departed.update(departed)
+        self.membership_changed |= membership_changed
+
+    def enrol(self, tensors: list[Tensor], layouts: Iterable[Layout]) -> Ints:
+        """Slots for new tensors. They are put in a group next."""
+        slots = self.columns.take(len(tensors))
+        self.tensors += repeat(_VACANT, self.columns.end - len(self.tensors))
+        for slot, tensor in zip(listed := slots.tolist(), tensors, strict=True):
+            self.tensors[slot], self._slots[id(tensor)] = tensor, slot
+        self.columns.layout[slots] = list(map(self.layouts.intern, layouts))
+        first, self.serials_issued = self.serials_issued, self.serials_issued + len(slots)
+        self.columns.serial[slots] = np.arange(first, self.serials_issued)
+        self.membership_changed = True
+        self.holds.forget_owners()
+        if self.tracker is not None:
+            self.tracker.watch(listed)
+        return slots
+
+    def recall(self, slots: Ints, facts: Mapping[str, Any], columns: Mapping[str, Any]) -> None:
+        """Give slots that were just enrolled what a pickle says. They are unlisted for now."""
+        vars(self).update(facts)
+        for key, values in columns.items():
+            self.columns.rows[key][slots] = values
+        self.unlisted, self._slots = self._slots, {}
+
+    def name_new(self, slots: Ints, given: Mapping[int, str]) -> None:
+        """`given` goes by the tensors' ids."""
+        if given or self.model is not None:
+            new = {id(self.tensors[slot]): slot for slot in slots.tolist()}
+            for key in filter(new.__contains__, given):
+                self.names.give(new[key], given[key], int(self.columns.serial[new[key]]))
+            self.names.look_for(new)
+
+    def append(self, slots: Ints, record: GroupRecord) -> None:
+        names = self.listed_names(slots) if self.groups.named else None
+        self._put_at(slots, record, record.append(self.tensors_at(slots), names))
+
+    def move(self, slots: Ints, record: GroupRecord) -> None:
+        self.withdraw(slots)
+        self.append(slots, record)
+        self.membership_changed = True
+
+    def withdraw(self, slots: Ints) -> None:
+        """Take slots out of their groups' lists."""
+        for key, picked in split_by(self.columns.group[slots]):
+            if (record := self.groups.by_key.get(key)) is None:
+                continue
+            record.withdraw(self.columns.place[leaving := slots[picked]].tolist())
+            self.columns.group[leaving] = 0
+            if len(record.gaps) > 1024 + len(self) // 64:
+                members = np.flatnonzero(self.columns.group == key)
+                places = self.columns.place[members]
+                self.columns.place[members] = places - np.searchsorted(record.gaps, places)
+                record.gaps = []
+        self._roster = None
+
+    def evict(self, slots: Ints) -> None:
+        """Forget the tensors in these slots, whose state is gone."""
+        self._note_departure(slots)
+        self.withdraw(slots)
+        self.names.forget(slots.tolist(), self.tensors_at(slots))
+        self._let_go(slots)
+        self.columns.give_back(slots)
+        self._drop_unused_layouts()
+
+    def rebind(self, slot: int, tensor: Tensor) -> None:
+        """Put another tensor in a slot, under the same names. One that is listed stays there."""
+        old, one, columns = self.tensors[slot], np.array([slot]), self.columns
+        if other := self.slot_of(tensor):
+            self.withdraw(one)
+            columns.group[slot], columns.place[slot] = columns.group[other], columns.place[other]
+            self.names.forget([other], [])
+            self._let_go(np.array([other]))
+            columns.give_back(np.array([other]))
+        else:
+            record = self.record_of(slot)
+            record.params[record.index(int(columns.place[slot]))] = tensor
+        self._let_go(one)
+        columns.frozen[slot] = False
+        self.names.forget([], [old])
+        self.tensors[slot], self._slots[id(tensor)], self._roster = tensor, slot, None
+        self.holds.forget_owners()
+        self.note_layout(slot)
+
+    def arrange(self, records: list[GroupRecord], given: Mapping[int, str]) -> None:
+        """Say what the lists of `records` say, which hold no tensor twice."""
+        tensors = [tensor for record in records for tensor in record.options["params"]]
+        for key in self.unlisted.keys() & map(id, tensors) if self.unlisted else ():
+            self._slots[key] = self.unlisted.pop(key)
+        slots = self.slots_of(tensors)
+        if (new := slots == 0).any():
+            arrivals = list(compress(tensors, new.tolist()))
+            slots[new] = self.enrol(arrivals, list(map(Layout.of, arrivals)))
+            self.name_new(slots[new], given)
+            self.arrivals.update(slots[new].tolist())
+        if len(self) > len(slots):
+            gone = np.setdiff1d(np.fromiter(self._slots.values(), np.int64), slots)
+            self._note_departure(gone)
+            self.columns.group[gone] = 0
+            self.unlisted.update({k: self._slots.pop(k) for k in map(id, self.tensors_at(gone))})
+        self.groups.keep(records)
+        first, self._roster = 0, None
+        for record in records:
+            record.params, record.gaps = record.options["params"], []
+            record.size = len(record.params)
+            self._put_at(members := slots[first : first + record.size], record, 0)
+            first += record.size
+            if self.groups.named and len(record.options.get("param_names", ())) != record.size:
+                record.options["param_names"] = self.listed_names(members)
+
+    def take_arrivals(self) -> Ints:
+        slots, self.arrivals = np.fromiter(self.arrivals, np.int64), set()
+        return slots
+
+    def open_groups(self, shares: Mapping[GroupRecord, Share]) -> None:
+        for record in shares:
+            record.params = record.options["params"]
+            if self.groups.named:
+                record.options["param_names"] = []
+        self.optimizer.param_groups.extend(record.options for record in shares)
+        self.groups.keep([*self.groups.records, *shares])
+        self.schedules.admit(list(shares.values()))
+
+    def close_group(self, record: GroupRecord, last_start: dict[str, Any]) -> None:
+        """For an empty one."""
+        self.schedules.retire(record.position)
+        del self.optimizer.param_groups[record.position]
+        self.groups.keep([other for other in self.groups.records if other is not record])
+        self.groups.last_start = last_start
+
+    def close(self) -> None:
+        """Take all hooks off the tensors."""
+        self.forget_regions(slots := self.everything())
+        if self.tracker is not None:
+            self.tracker.unwatch(slots.tolist())
+        self.is_closed = True
+
+    # Changing flags
+
+    def set_frozen(self, slots: Ints, frozen: bool) -> None:
+        for tensor in self.tensors_at(slots):
+            tensor.requires_grad_(not frozen)
+            if frozen:
+                tensor.grad = None
+        self.columns.frozen[slots] = frozen
+
+    def set_flags(self, slots: Ints, *, frozen: Mask, regional: Mask) -> None:
+        """As they were saved. Restrictions stay, since they go with pending gradients."""
+        self.columns.frozen[slots], self.columns.regional[slots] = frozen, regional
+        self.mark_regional([*self.restrictions, *self.frozen_cells])
+
+    def mark_regional(self, slots: Ints | list[int]) -> None:
+        self.columns.regional[slots] = True
+
+    def set_frozen_cells(self, slot: int, grid: Tensor | None) -> None:
+        if grid is None:
+            self.frozen_cells.pop(slot, None)
+        else:
+            self.frozen_cells[slot], self.columns.regional[slot] = grid, True
+
+    def restrict(self, slot: int, regions: list[Region], *, instead: bool = False) -> None:
+        """Add to what the next step may touch."""
+        coverage.restrict(self.tensors[slot], self.restrictions, slot, regions, instead)
+        self.columns.regional[slot] = True
+
+    def end_restrictions(self, tensors: list[Tensor] | None) -> None:
+        if tensors is None:
+            self.restrictions.clear()
+        for tensor in tensors if tensors and self.restrictions else ():
+            self.restrictions.pop(self.slot_of(tensor), None)
+
+    def forget_regions(self, slots: Ints) -> None:
+        for slot in slots[self.columns.regional[slots].nonzero()].tolist():
+            self.frozen_cells.pop(slot, None)
+            self.restrictions.pop(slot, None)
+            coverage.forget(self.tensors[slot])
+            self.columns.regional[slot] = False
+
+    def note_layout(self, slot: int) -> None:
+        """It also puts back the hook that a swap of tensors has dropped."""
+        self.columns.layout[slot] = self.layouts.intern(Layout.of(self.tensors[slot]))
+        self._drop_unused_layouts()
+        if self.tracker is not None:
+            self.tracker.watch([slot])
+
+    def _put_at(self, slots: Ints, record: GroupRecord, first: int) -> None:
+        self.columns.group[slots] = record.key
+        self.columns.place[slots] = np.arange(first, first + len(slots))
+        self._roster = None
+
+    def _note_departure(self, slots: Ints) -> None:
+        self.membership_changed = True
+        if self.names.given or self.names.last_seen:
+            founding = (self.columns.serial[slots] < self.founders).tolist()
+            pairs = zip(founding, self.tensors_at(slots), strict=True)
+            self.names.note_departure(slots[[was or not p.requires_grad for was, p in pairs]])
+
+    def _let_go(self, slots: Ints) -> None:
+        self.forget_regions(slots)
+        listed, tensors = slots.tolist(), self.tensors
+        if self.tracker is not None:
+            self.tracker.unwatch(listed)
+        for slot in listed:
+            if not self._slots.pop(id(tensors[slot]), 0):
+                del self.unlisted[id(tensors[slot])]
+            tensors[slot] = _VACANT
+        self.arrivals.difference_update(listed)
+
+    def _drop_unused_layouts(self) -> None:
+        if len(self.layouts) > 2 * len(self) + 1024:
+            self.layouts.keep_only(self.columns.layout)

@@ -1,0 +1,119 @@
+"""Freezing, thawing and resetting whole tensors."""
+
+from itertools import compress
+
+import numpy as np
+from torch import nn
+
+from optimgr._columns import Ints
+from optimgr._edit.edit import Edit
+from optimgr._errors import InvalidValueError, suggest
+from optimgr._native.modules import NormLayer, peel
+from optimgr._table import model as tree
+from optimgr._table.reconciling import slots_of
+from optimgr._table.table import ParamTable
+from optimgr._verbs import admission, membership, targets
+from optimgr._verbs.placement import GroupRef, Options, Placement
+from optimgr._verbs.targets import Selection, Target
+
+STATE_CHOICES = ("keep", "drop", "offload")
+
+
+def freeze(table: ParamTable, edit: Edit, target: Target, state: str, hold_stats: bool) -> None:
+    check_state_choice(state)
+    selection = targets.select(table, target)
+    _freeze(table, edit, targets.managed(table, selection), state)
+    covered = targets.covered_modules(table.model, selection).items()
+    edit.hold(
+        {layer: up for layer, up in covered if issubclass(type(layer), NormLayer)}, hold_stats
+    )
+
+
+def freeze_others(
+    table: ParamTable, edit: Edit, selection: Selection, state: str, hold_stats: bool
+) -> None:
+    check_state_choice(state)
+    spared = slots_of(table, selection.tensors)
+    _freeze(table, edit, np.setdiff1d(table.everything(), spared), state)
+    if table.model is None:
+        return
+    covered, layers = targets.covered_modules(table.model, selection), {}
+    root: dict[nn.Module, nn.Module | None] = {peel(table.model): None}
+    for layer, parent in (root | tree.parents_within(table.model)).items():
+        if isinstance(layer, NormLayer) and layer not in covered:
+            own = tree.direct_parameters(layer)
+            # A layer without parameters goes with the module around it.
+            near = own or (p for _, p in tree.parameters(layer if parent is None else parent))
+            ours = any(table.slot_of(p) or id(p) in selection.found for p in near)
+            if ours and not any(id(tensor) in selection.found for tensor in own):
+                layers[layer] = parent
+    edit.hold(layers, hold_stats)
+
+
+def thaw(
+    table: ParamTable, edit: Edit, selection: Selection, group: GroupRef | None, given: Options
+) -> None:
+    tensors, placement = selection.tensors, Placement(table)
+    slots = slots_of(table, tensors)
+    new, slots = list(compress(tensors, (slots == 0).tolist())), slots[slots != 0]
+    if tensors:
+        table.rule.refuse_if_coupled("freeze or thaw")
+    admission.check_trainable(table, tensors)
+    for tensor in (tensor for tensor in tensors if not admission.can_require_grad(tensor)):
+        raise InvalidValueError(
+            f"Cannot thaw {table.describe(tensor)}, which was made in inference mode. Put a clone "
+            "in its place."
+        )
+    moves = placement.for_moved(slots, group, given)
+    if new:
+        record = placement.for_new(group, given)
+        membership.take_in(edit, placement, record, new, selection.given, frozen=False)
+        edit.release_owners(new)
+    else:
+        edit.open_groups(placement.drafts)
+    edit.thaw(slots)
+    for slot in filter(table.frozen_cells.__contains__, slots.tolist()):
+        edit.freeze_cells(table.tensors[slot], None)
+    for record, members in moves:
+        edit.move(members, record)
+    edit.hold(targets.covered_modules(table.model, selection), held=False)
+
+
+def thawable(table: ParamTable, target: "Target | None") -> Selection:
+    """The selection to thaw. Integer tensors are refused only if they are named one by one."""
+    selection = targets.select(table, target)
+    inside = {id(p) for module, _ in selection.modules for _, p in tree.parameters(module)}
+    selection.found = {
+        key: tensor
+        for key, tensor in selection.found.items()
+        if admission.can_train(tensor) or not (target is None or key in inside)
+    }
+    if target is None:
+        selection.modules += table.holds.layers().items()
+    return selection
+
+
+def reset_state(table: ParamTable, edit: Edit, target: "Target | None") -> None:
+    slots = targets.managed(table, targets.select(table, target))
+    if 0 < len(slots) < len(table):
+        table.rule.refuse_if_coupled("reset only some")
+    edit.reset(slots)
+
+
+def check_state_choice(state: str) -> None:
+    if state not in STATE_CHOICES:
+        hint = suggest(str(state), STATE_CHOICES)
+        raise InvalidValueError(f"state must be one of {STATE_CHOICES}, not {state!r}.{hint}")
+
+
+def _freeze(table: ParamTable, edit: Edit, slots: Ints, state: str) -> None:
+    if not len(slots):
+        return
+    table.rule.refuse_if_coupled("freeze or thaw")
+    for tensor in (tensor for tensor in table.tensors_at(slots) if not tensor.is_leaf):
+        raise InvalidValueError(
+            f"Cannot freeze {table.describe(tensor)}, which is not a leaf. Call remove() instead."
+        )
+    edit.freeze(slots, offload=state == "offload")
+    if state == "drop":
+        edit.reset(slots, begin=False)

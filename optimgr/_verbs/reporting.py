@@ -1,0 +1,148 @@
+"""What a manager holds, as numbers and as a table."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from optimgr._columns import Ints, split_by
+from optimgr._errors import InvalidValueError
+from optimgr._kernels.layout import Layout
+from optimgr._kernels.routing import Backends
+from optimgr._optimizers.options import obstacle
+from optimgr._results import BackendShare, CompactionResult, Stats
+from optimgr._state import memory
+from optimgr._state.state_store import StateStore
+from optimgr._table import model as tree
+from optimgr._table import options as opts
+from optimgr._table.groups import GroupRecord
+from optimgr._table.table import ParamTable
+
+_MOST_ROWS = 20
+
+
+def compact(store: StateStore, max_bytes: int | None) -> CompactionResult:
+    if max_bytes is not None and not (isinstance(max_bytes, int) and max_bytes >= 0):
+        raise InvalidValueError(f"max_bytes must be None or a whole number, not {max_bytes!r}.")
+    before, moved = memory.reserved_bytes(store), memory.compact(store, max_bytes)
+    return CompactionResult(moved, max(before - memory.reserved_bytes(store), 0))
+
+
+def stats(table: ParamTable, store: StateStore) -> Stats:
+    columns, slots = table.columns, table.everything()
+    kinds = columns.group[slots].astype(np.int64) << 32 | columns.layout[slots]
+    shares: Counter[tuple[str, str]] = Counter()
+    for kind, picked in split_by(kinds << 1 | columns.regional[slots]):
+        record, layout = table.record_of(slots[picked[0]]), table.layout_of(slots[picked[0]])
+        shares[_route(store.backends, record, layout, bool(kind & 1))] += len(picked)
+    return Stats(
+        tensors=len(slots),
+        frozen=int(table.frozen_now(slots).sum()),
+        live_bytes=memory.live_bytes(store),
+        reserved_bytes=memory.reserved_bytes(store),
+        backends=tuple(BackendShare(name, n, why) for (name, why), n in shares.most_common()),
+    )
+
+
+def _route(
+    backends: Backends, record: GroupRecord, layout: Layout, regional: bool
+) -> tuple[str, str]:
+    name, why = None, obstacle(record.options)
+    if backends.choice == "torch":
+        why = "backend='torch' was asked for"
+    elif backends.rule.kernel is None:
+        why = f"no kernel for {backends.rule.name}"
+    elif why is None and layout.lane is None:
+        why = "not a plain, dense, non-empty floating-point tensor"
+    elif why is None and regional and not layout.is_contiguous:
+        why = "not contiguous"
+    elif why is None and layout.lane is not None:
+        name, why = backends.route(layout.lane)
+    slow = ", so regions take the slow route, a step for each age" if regional and not name else ""
+    return name or "torch", f"{why}{slow}"
+
+
+def summary(table: ParamTable, total: Stats) -> str:
+    lines = [
+        f"{table.rule.name}: {total.tensors:,} tensors, {total.frozen:,} frozen; "
+        f"state {_bytes(total.live_bytes)} in {_bytes(total.reserved_bytes)} reserved",
+        "",
+        *_group_table(table),
+    ]
+    if table.model is not None:
+        lines += ["", *_module_table(table)]
+    lines.append("")
+    lines += [f"{s.backend} steps {s.tensors:,} tensors ({s.reason})" for s in total.backends]
+    if table.frozen_cells:
+        lines.append(f"tensors with a frozen region: {len(table.frozen_cells):,}")
+    if held := len(table.holds.layers()):
+        lines.append(f"normalisation layers held in eval mode: {held:,}")
+    return "\n".join(lines).rstrip()
+
+
+def _group_table(table: ParamTable) -> list[str]:
+    slots = table.everything()
+    rows: list[tuple[str | int, ...]] = []
+    members = {key: slots[picked] for key, picked in split_by(table.columns.group[slots])}
+    for record in table.groups.records:
+        held = members.get(record.key, slots[:0])
+        options = opts.own_options(table.optimizer.defaults, record.options)
+        unusual = [
+            f"{key}={_short(value)}"
+            for key, value in options.items()
+            if key == "lr" or not opts.same(value, table.optimizer.defaults.get(key))
+        ]
+        counts = len(held), int(table.frozen_now(held).sum()), _values(table, held)
+        rows.append((record.name, *counts, " ".join(unusual)))
+    return _table(("group", "tensors", "frozen", "values", "options"), rows)
+
+
+def _module_table(table: ParamTable) -> list[str]:
+    assert table.model is not None
+    counts: dict[str, list[int]] = {}
+    for name, tensor in tree.parameters(table.model):
+        column = 2 if not table.slot_of(tensor) else 0 if tensor.requires_grad else 1
+        counts.setdefault(name.partition(".")[0], [0, 0, 0])[column] += 1
+    rows: list[tuple[str | int, ...]] = [(name, *row) for name, row in counts.items()]
+    return _table(("in the model", "training", "frozen", "unmanaged"), rows)
+
+
+def _values(table: ParamTable, slots: Ints) -> int:
+    kinds, counts = np.unique(table.columns.layout[slots], return_counts=True)
+    sizes = [table.layouts[kind].shape.numel() for kind in kinds]
+    return int(np.dot(sizes, counts))
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str | int]]) -> list[str]:
+    """Numbers align right. Rows beyond `_MOST_ROWS` are added up in one."""
+    if len(rows) > _MOST_ROWS:
+        rows, rest = rows[: _MOST_ROWS - 1], rows[_MOST_ROWS - 1 :]
+        sums = ["" if isinstance(c[0], str) else sum(c) for c in zip(*rest, strict=True)]
+        rows = [*rows, (f"({len(rest):,} more)", *sums[1:])]
+    numeric = [not isinstance(cell, str) for cell in (rows[0] if rows else header)]
+    cells = [header, *([c if isinstance(c, str) else f"{c:,}" for c in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if right else cell.ljust(width)
+            for cell, width, right in zip(row, widths, numeric, strict=True)
+        ).rstrip()
+        for row in cells
+    ]
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_short, value))})"
+    if opts.is_number(value) and not isinstance(value, bool):
+        return f"{float(value):.3g}"
+    return f"{value!s:.20}"
+
+
+def _bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} GiB"

@@ -1,0 +1,149 @@
+"""`grow`, `prune`, and the state that survives a `replace`."""
+
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from optimgr._edit.edit import Edit
+from optimgr._edit.storage import check_writable, resize_in_place
+from optimgr._errors import InvalidTypeError, InvalidValueError, OutOfRangeError, warn
+from optimgr._native.modules import own_parameters
+from optimgr._regions.indexing import positions_along
+from optimgr._state.conforming import conform
+from optimgr._state.param_state import ParamState
+from optimgr._state.splice import Splice
+from optimgr._state.state_store import StateStore
+from optimgr._table import model as tree
+from optimgr._table.table import ParamTable
+from optimgr._verbs import layers, regions, targets
+from optimgr._verbs.targets import Selection, Target
+
+
+def grow(
+    table: ParamTable,
+    store: StateStore,
+    edit: Edit,
+    target: Target,
+    values: Tensor,
+    dim: int,
+    state_from: Any,
+) -> None:
+    selection = targets.select(table, target)
+    slots = targets.managed(table, selection).tolist()
+    if len(selection.found) != 1:
+        raise InvalidValueError(f"grow takes one parameter, not {len(selection.found)}.")
+    (tensor,) = selection.tensors
+    dim, name = checked_dim(table, tensor, dim), lambda: table.describe(tensor)
+    if not isinstance(values, Tensor) or (values.is_complex() and not tensor.is_complex()):
+        raise InvalidTypeError(f"The values to add to {name()} must be a tensor of {tensor.dtype}.")
+    if not differ_only_along(values.shape, tensor.shape, dim):
+        raise InvalidValueError(
+            f"Cannot add values of shape {tuple(values.shape)} to {name()}, of shape "
+            f"{tuple(tensor.shape)}: they must agree in every dimension but {dim}."
+        )
+    parents = None if state_from is None else positions(table, tensor, dim, state_from)
+    if parents is not None and len(parents) != values.shape[dim]:
+        raise InvalidValueError(
+            f"state_from picks {len(parents)} slices of {name()} for {values.shape[dim]} new ones."
+        )
+    splice = Splice(dim, tensor.shape[dim], added=values.shape[dim], parents=parents)
+    _resize(table, store, edit, selection, {slots[0]: splice}, values.to_dense())
+
+
+def prune(
+    table: ParamTable, store: StateStore, edit: Edit, target: Target, keep: Any, dim: int
+) -> None:
+    selection = targets.select(table, target)
+    slots, splices, picked = targets.managed(table, selection), {}, {}
+    for slot in slots.tolist():
+        tensor = table.tensors[slot]
+        along = checked_dim(table, tensor, dim)
+        if (size := tensor.shape[along]) not in picked:
+            picked[size] = _each_once(table, tensor, keep, positions(table, tensor, along, keep))
+        splices[slot] = Splice(along, size, kept=picked[size])
+    _resize(table, store, edit, selection, splices, 0)
+    statistics = {b for layer in _owners(table, selection, splices) for b in layer.buffers(False)}
+    if skipped := [p for p in selection.tensors if not (table.slot_of(p) or p in statistics)]:
+        edit.then(
+            warn,
+            f"prune() left {', '.join(map(table.describe, skipped[:5]))} as it was, since it is "
+            "not managed. Cut it yourself, or add() it first.",
+        )
+
+
+def _each_once(table: ParamTable, tensor: Tensor, keep: Any, kept: Tensor) -> Tensor:
+    """Refuse a count, or a mask of zeros and ones, that was passed for indices."""
+    if isinstance(keep, int | None) or (len(kept) and kept.bincount().max() > 1):
+        raise InvalidValueError(
+            f"To prune {table.describe(tensor)}, keep must be a boolean mask or distinct "
+            "indices. To copy slices, call grow() with state_from."
+        )
+    return kept
+
+
+def checked_dim(table: ParamTable, tensor: Tensor, dim: int) -> int:
+    if not isinstance(dim, int) or not -tensor.ndim <= dim < tensor.ndim:
+        what = table.describe(tensor)
+        raise OutOfRangeError(
+            f"There is no dimension {dim!r} in {what}, which has {tensor.ndim}. Name only the "
+            "tensors that have it."
+        )
+    return dim % tensor.ndim
+
+
+def differ_only_along(first: torch.Size, second: torch.Size, dim: int) -> bool:
+    rest = [(*shape[:dim], len(shape), *shape[dim + 1 :]) for shape in (first, second)]
+    return rest[0] == rest[1]
+
+
+def positions(table: ParamTable, tensor: Tensor, dim: int, index: Any) -> Tensor:
+    with regions.blaming(table, tensor):
+        return positions_along(index, tensor.shape[dim], tensor.device)
+
+
+def to_splice(table: ParamTable, store: StateStore, slot: int, splice: Splice) -> ParamState:
+    """The slot's state, if its optimizer allows for the splice."""
+    tensor, fresh = table.tensors[slot], splice.added > 0 and splice.parents is None
+    regions.check_supported(table, tensor, splice.dim + 1 if fresh else 0)
+    conform(store, np.array([slot]), [tensor], values=False)
+    return store.take(slot)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _resize(
+    table: ParamTable,
+    store: StateStore,
+    edit: Edit,
+    selection: Selection,
+    splices: dict[int, Splice],
+    fill: Any,
+) -> None:
+    for slot, splice in splices.items():
+        check_writable(tensor := table.tensors[slot], table.describe, resizing=True)
+        before, values = to_splice(table, store, slot, splice), splice.apply(tensor, fill)
+        state = before.spliced(splice, tensor, table.options_of(slot), table.rule)
+        pending = before.pending and before.pending.spliced(splice, tensor, values)
+        edit.put(slot, attrs.evolve(state, pending=pending), values)
+    for layer, splice in _owners(table, selection, splices).items():
+        for buffer, values in layers.spliced_statistics(layer, splice):
+            check_writable(buffer, table.describe, resizing=True)
+            edit.then(resize_in_place, buffer, values)
+        edit.then(layers.refit, layer)
+        edit.then(layers.move_padding, layer, splice)
+
+
+def _owners(
+    table: ParamTable, selection: Selection, splices: dict[int, Splice]
+) -> dict[nn.Module, Splice]:
+    """The layers whose weight is being resized. A layer goes by its weight, never by its bias."""
+    roots = (table.model, *(module for module, _ in selection.modules))
+    return {
+        layer: splices[slot]
+        for root in roots
+        for _, layer in (() if root is None else tree.modules(root))
+        if (slot := table.slot_of(own_parameters(layer).get("weight"))) in splices
+    }

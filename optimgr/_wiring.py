@@ -1,0 +1,118 @@
+"""The manager's hooks on the wrapped optimizer, which keep its own methods right."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from optimgr._edit.catching_up import catch_up
+from optimgr._edit.edit import Edit
+from optimgr._errors import warn
+from optimgr._guard import Guard
+from optimgr._native.optimizers import STEPPED, OwnHook
+from optimgr._state import memory
+from optimgr._state.conforming import conform, unparked
+from optimgr._state.state_store import StateStore
+from optimgr._step.stepper import Stepper
+from optimgr._step.touching import refuse_regions
+from optimgr._table.group_state import GroupWatch
+from optimgr._table.groups import METADATA_KEY
+from optimgr._table.reconciling import roster
+from optimgr._table.table import ParamTable
+
+
+class Wiring:
+    """The optimizer keeps this alive, so it goes on working if the manager itself is dropped."""
+
+    def __init__(
+        self, table: ParamTable, store: StateStore, stepper: Stepper, guard: Guard
+    ) -> None:
+        self._table, self._store, self._stepper, self._guard = table, store, stepper, guard
+        self.handles: list[RemovableHandle] = []
+        self._watch: GroupWatch | None = None
+
+    def connect(self, add_param_group: Callable[[dict[str, Any]], None]) -> None:
+        """Standing in for its `add_param_group` also marks the optimizer as taken."""
+        optimizer = self._table.optimizer
+        plain = type(optimizer).add_param_group
+        vars(optimizer)["add_param_group"] = OwnHook(add_param_group, optimizer, plain)
+        self.handles += [
+            optimizer.register_step_pre_hook(OwnHook(self._before_step)),
+            optimizer.register_load_state_dict_pre_hook(OwnHook(_before_load)),
+            optimizer.register_load_state_dict_post_hook(OwnHook(self._after_load)),
+        ]
+        if not self._table.rule.stock:
+            self.handles.append(optimizer.register_step_post_hook(OwnHook(self._after_step)))
+
+    def unwrap(self, edit: Edit, force: bool) -> Optimizer:
+        """Leave the optimizer with a plain dict of tensors that each own their memory."""
+        table, store = self._table, self._store
+        if not force:
+            refuse_regions(table, store, "unwrap() would lose that. Pass force=True to accept it.")
+        slots = unparked(table, *roster(table))
+        conform(store, slots, table.tensors_at(slots), values=False)
+        for slot, items in memory.own_copies(store).items():
+            edit.then(store.amend, slot, items, ())
+        edit.then(self.disconnect)
+        edit.hold(table.holds.layers(), held=False)
+        return table.optimizer
+
+    def disconnect(self) -> None:
+        optimizer = self._table.optimizer
+        self._store.dissolve()
+        optimizer.state = self._store.loose  # type: ignore[assignment]
+        self._table.close()
+        for handle in self.handles:
+            handle.remove()
+        vars(optimizer).pop("add_param_group", None)
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._stepper.is_stepping:
+            return None
+        vars(optimizer)[STEPPED] = True
+        self._guard.run(True, self._check)
+
+        def checked(closure: Callable[[], Any]) -> Any:
+            self._after_step()
+            loss = closure()
+            self._guard.run(True, self._check)
+            return loss
+
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], partial(checked, args[1]), *args[2:]), kwargs
+        closure = kwargs.get("closure")
+        return args, kwargs if closure is None else {**kwargs, "closure": partial(checked, closure)}
+
+    def _check(self) -> None:
+        self._stepper.check_for_own_step()
+        self._watch = None if self._table.rule.stock else GroupWatch(self._table.groups)
+
+    def _after_step(self, *_: Any) -> None:
+        if self._watch is not None and not self._stepper.is_stepping:
+            self._guard.run(False, self._watch.learn, self._table.optimizer.defaults)
+
+    def _after_load(self, _: Optimizer) -> None:
+        self._guard.run(True, partial(catch_up, self._table, self._store, settling=True))
+
+
+def is_managed(optimizer: Any) -> bool:
+    """Whether it, or an optimizer that it wraps in turn, has a manager or is one."""
+    while isinstance(optimizer, Optimizer):
+        held = vars(optimizer)
+        if isinstance(held.get("add_param_group"), OwnHook) or type(held.get("_wiring")) is Wiring:
+            return True
+        optimizer = held.get("optimizer")
+    return False
+
+
+def _before_load(_: Optimizer, saved: dict[str, Any]) -> None:
+    """The wrapped optimizer's own `load_state_dict` stays torch's. This says what that costs."""
+    from optimgr._checkpoint.metadata import Metadata  # Keeps `import optimgr` light.
+
+    if METADATA_KEY in saved and Metadata.decode(saved[METADATA_KEY]).clocks:
+        warn(
+            "This checkpoint has step counts by row or element, which the wrapped optimizer's "
+            "load_state_dict replaces with the largest. Call the manager's to keep them."
+        )
