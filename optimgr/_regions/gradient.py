@@ -13,12 +13,13 @@ from torch import Tensor
 from optimgr._errors import ConflictError
 from optimgr._native.tensors import sparse_entries, without_memory
 from optimgr._native.tracing import never_compiled
-from optimgr._regions.geometry import Cells, Piece, Window
+from optimgr._regions.geometry import Cells, Piece, Region, Window
 from optimgr._regions.merging import merged
 
 aten = torch.ops.aten
 
 _FEW = 64
+_OF_STEPS = ("add", "_foreach_add", "_foreach_neg")
 
 
 @attrs.define
@@ -79,9 +80,7 @@ class RegionGradient(Tensor):
 
     def to_dense(self, *_: Any, **__: Any) -> Tensor:
         """An ordinary tensor, with zeros outside the regions."""
-        dense = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
-        for region, values in self.pieces:
-            region.write(dense, values)
+        dense: Tensor = _Densify.apply(self)
         return dense
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -102,9 +101,47 @@ class RegionGradient(Tensor):
     ) -> Any:
         handler = _HANDLERS.get(op.overloadpacket.__name__)
         result = NotImplemented if handler is None else handler(op, *args, **(kwargs or {}))
-        if result is NotImplemented:
-            raise _unsupported(f"{op.overloadpacket.__name__} like this")
-        return result
+        if result is not NotImplemented:
+            return result
+        # A write would be lost, also through a view. The rest would let an unmanaged step pass.
+        name = op.overloadpacket.__name__
+        if op.is_view or name.endswith("_") or "out" in (kwargs or ()) or name in _OF_STEPS:
+            raise _unsupported(f"{name} like this")
+        return op(*_densely(args), **{key: _densely(v) for key, v in (kwargs or {}).items()})
+
+
+class _Densify(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, gradient: RegionGradient) -> Any:
+        return _densely(gradient)
+
+    @staticmethod
+    def backward(_: Any, outer: Tensor) -> Tensor:
+        return outer
+
+
+class Spread(torch.autograd.Function):
+    """The gradient of a region as one of its parameter, where `create_graph` needs its history."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, region: Region, like: Tensor) -> Tensor:
+        ctx.region = region
+        return RegionGradient.of(like, merged([Piece(region, values.detach().clone())]))
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.region.read(outer.to_dense()), None, None
+
+
+def _densely(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_densely, value))
+    if not isinstance(value, RegionGradient):
+        return value
+    dense = torch.zeros(value.shape, dtype=value.dtype, device=value.device)
+    for region, values in value.pieces:
+        region.write(dense, values)
+    return dense
 
 
 def pieces_of(gradient: Tensor) -> list[Piece]:
@@ -216,11 +253,9 @@ def _own_values(gradient: Tensor) -> list[Tensor]:
 
 
 def _change(op: Any, gradient: Tensor, *operands: Any, **options: Any) -> Any:
-    if not _are_numbers(operands):
+    if (changed := _changed(op, gradient, *operands, copy=True, **options)) is NotImplemented:
         return NotImplemented
-    for values in _own_values(gradient):
-        op(values, *operands, **options)
-    return gradient
+    return _assign(op, gradient, changed)
 
 
 def _change_each(op: Any, gradients: list[Tensor], *operands: Any) -> Any:
@@ -231,10 +266,18 @@ def _change_each(op: Any, gradients: list[Tensor], *operands: Any) -> Any:
     return None
 
 
-def _changed(op: Any, gradient: Tensor, *operands: Any, **options: Any) -> Any:
-    if not isinstance(gradient, RegionGradient) or not _are_numbers(operands):
+def _changed(op: Any, gradient: Tensor, *operands: Any, copy: bool = False, **options: Any) -> Any:
+    """An operation that leaves zeros as they are leaves the regions too."""
+    if op.overloadpacket is aten.mul and not isinstance(gradient, RegionGradient):
+        gradient, operands = operands[0], (gradient,)
+    shapes = [each.shape for each in operands if isinstance(each, Tensor)]
+    fits = torch.broadcast_shapes(gradient.shape, *shapes) == gradient.shape
+    if not (isinstance(gradient, RegionGradient) and fits) or "out" in options:
         return NotImplemented
-    pieces = [Piece(region, op(values, *operands, **options)) for region, values in gradient.pieces]
+    whole, pieces = _densely(operands), []
+    for region, values in gradient.pieces:
+        parts = [x if _are_numbers([x]) else region.read(x.expand(gradient.shape)) for x in whole]
+        pieces.append(Piece(region, op(values.clone() if copy else values, *parts, **options)))
     return RegionGradient.of(gradient, pieces)
 
 
@@ -271,8 +314,8 @@ _SUPPORTED: dict[str, Callable[..., Any]] = {
     "new_empty_strided": _blank,
     "copy_": _assign,
     "add add_": _add,
-    "mul div clamp": _changed,
-    "mul_ div_ clamp_ clamp_min_ clamp_max_": _change,
+    "mul div clamp clamp_min clamp_max neg sign sgn nan_to_num": _changed,
+    "mul_ div_ clamp_ clamp_min_ clamp_max_ neg_ sign_ nan_to_num_": _change,
     "_foreach_mul_ _foreach_div_ _foreach_clamp_min_ _foreach_clamp_max_": _change_each,
     "_amp_foreach_non_finite_check_and_unscale_": _change_each,
     "zero_": _empty,

@@ -1,6 +1,7 @@
 """`part(p)[index]`: values whose gradient has the size of the region."""
 
 import copy
+import operator
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -8,11 +9,11 @@ import torch
 from torch import Tensor
 
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError, OptimgrError
-from optimgr._kernels.layout import Layout
+from optimgr._kernels.layout import Layout, require_memory
 from optimgr._native.tensors import run_own_gradient_hooks, version_of
-from optimgr._native.tracing import never_compiled
+from optimgr._native.tracing import is_transformed, never_compiled
 from optimgr._regions.geometry import Cells, Piece, Window
-from optimgr._regions.gradient import RegionGradient, pieces_of
+from optimgr._regions.gradient import RegionGradient, Spread, pieces_of
 from optimgr._regions.indexing import Index, pick
 from optimgr._regions.merging import summed
 
@@ -56,6 +57,9 @@ def part(parameter: Tensor) -> "Parts":
     return Parts(parameter)
 
 
+part.__module__ = "optimgr"  # For pickles.
+
+
 class Parts:
     """Index it to get a part."""
 
@@ -64,9 +68,17 @@ class Parts:
     def __init__(self, parameter: Tensor) -> None:
         self._parameter = parameter
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return part, (self._parameter,)
+
     @never_compiled
     def __getitem__(self, index: Index) -> Tensor:
-        parameter = self._parameter
+        require_memory(parameter := self._parameter)
+        if is_transformed():
+            raise ConflictError(
+                "A part cannot be taken inside torch.vmap or another of torch.func's transforms. "
+                "Take it outside, and pass it in."
+            )
         try:
             region, shape = pick(index, parameter.shape, parameter.device)
         except OptimgrError as error:
@@ -92,7 +104,10 @@ def _view(parameter: Tensor, window: Window, shape: tuple[int, ...]) -> Tensor:
         if _whereabouts(parameter) != made_from:
             raise _stale("was resized, moved or converted")
         if parameter.requires_grad and values is not None:
-            if not window.is_empty:
+            if values.requires_grad and torch.is_grad_enabled():  # Under `create_graph`.
+                more = Spread.apply(values.reshape(window.extent), window, parameter.detach())
+                parameter.grad = more if parameter.grad is None else parameter.grad + more
+            elif not window.is_empty:
                 _deposit(parameter, Piece(window, values.detach().reshape(window.extent)))
             run_own_gradient_hooks(parameter)
 
@@ -101,10 +116,19 @@ def _view(parameter: Tensor, window: Window, shape: tuple[int, ...]) -> Tensor:
         leaf.requires_grad_().register_post_accumulate_grad_hook(hand_over)
     # A copy of a model that keeps this part needs a part of its own parameter, not a bare leaf.
     vars(leaf).update(
-        __reduce_ex__=lambda _: (_view, (parameter, window, shape)),
+        __reduce_ex__=lambda _: (operator.getitem, (Parts(parameter), _index_of(window, shape))),
         __deepcopy__=lambda memo: _view(copy.deepcopy(parameter, memo), window, shape),
     )
     return leaf
+
+
+def _index_of(window: Window, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    ranges, index = list(window.ranges), list[Any]()
+    for size in shape:
+        while size != 1 and len(ranges[0]) == 1:
+            index.append(ranges.pop(0)[0])
+        index.append(None if size == 1 else slice((r := ranges.pop(0)).start, r.stop, r.step))
+    return (*index, *(picked[0] for picked in ranges))
 
 
 def _deposit(parameter: Tensor, piece: Piece) -> None:
@@ -127,7 +151,6 @@ class _Lookup(torch.autograd.Function):
         return values if values.shape == shape else values.reshape(shape).detach()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     @never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         parameter, cells = ctx.parameter, ctx.cells
@@ -135,6 +158,8 @@ class _Lookup(torch.autograd.Function):
             raise _stale("was stepped, resized or otherwise changed")
         if gradient.layout is not torch.strided or gradient.shape != cells.extent:
             gradient = gradient.to_dense().reshape(cells.extent)
+        if gradient.requires_grad and torch.is_grad_enabled():
+            return Spread.apply(gradient, cells, parameter.detach()), None, None
         # Summing also copies the values, which autograd may still be using elsewhere.
         pieces = [] if cells.is_empty else [summed(cells, gradient)]
         return RegionGradient.of(parameter, pieces), None, None

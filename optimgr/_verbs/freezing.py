@@ -23,10 +23,9 @@ def freeze(table: ParamTable, edit: Edit, target: Target, state: str, hold_stats
     check_state_choice(state)
     selection = targets.select(table, target)
     _freeze(table, edit, targets.managed(table, selection), state)
-    covered = targets.covered_modules(table.model, selection).items()
-    edit.hold(
-        {layer: up for layer, up in covered if issubclass(type(layer), NormLayer)}, hold_stats
-    )
+    covered = targets.covered_modules(table.model, selection)
+    norms: list[nn.Module] = [layer for layer in covered if isinstance(layer, NormLayer)]
+    edit.hold({layer: covered[layer] for layer in norms}, hold_stats)
 
 
 def freeze_others(
