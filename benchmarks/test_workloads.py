@@ -5,7 +5,6 @@ take turns. Of the `memory` workload only `extra_info` means anything.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import attrs
 import pytest
@@ -19,7 +18,7 @@ from optimgr._bench.workload import Contender, Workload
 
 @attrs.frozen
 class Field:
-    workload: Workload[Any]
+    workload: Workload
     settings: Settings
     waiting: dict[str, Contender]
 
@@ -36,7 +35,7 @@ def field(request: pytest.FixtureRequest) -> Iterator[Field]:
             for _ in range(settings.rounds):
                 contender.prepare()
                 contender.run()
-        verify(settings, workload.compare(settings, contenders))
+        verify(settings, workload.compare(contenders))
 
 
 def test_workload(benchmark: BenchmarkFixture, field: Field, name: str) -> None:

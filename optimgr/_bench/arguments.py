@@ -5,16 +5,17 @@ import difflib
 import importlib
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import attrs
 
 from optimgr import OptimgrError
 from optimgr._bench import machine
+from optimgr._bench.machine import why_missing
 from optimgr._bench.optimizers import OPTIMIZERS, managed, step_once
-from optimgr._bench.optional import why_missing
 from optimgr._bench.settings import Settings, UsageError
 from optimgr._bench.workload import Workload
 from optimgr._bench.workloads import DEFAULT, WORKLOADS
@@ -33,7 +34,7 @@ _PER_WORKLOAD = (*_SIZES, "optimizer")
 
 @attrs.frozen
 class Plan:
-    runs: tuple[tuple[Workload[Any], Settings], ...]
+    runs: tuple[tuple[Workload, Settings], ...]
     skipped: dict[str, str]
     device: str
     threads: int | None
@@ -46,13 +47,16 @@ def plan(argv: Sequence[str] | None) -> Plan:
     args = _parser().parse_args(argv)
     workloads, skipped = _choose(args.workloads or [DEFAULT])
     given = {flag: value for flag in _PER_WORKLOAD if (value := getattr(args, flag)) is not None}
-    _require_takers(given, workloads)
+    taken = dict.fromkeys(flag for workload in workloads for flag in workload.flags)
+    for flag in (flag for flag in given if flag not in taken):
+        names = " or ".join(workload.name for workload in workloads)
+        raise UsageError(f"--{flag} means nothing to {names}; use --{', --'.join(taken)}")
 
     device = machine.find_device(args.device)
     given |= {"device": device, "backend": args.backend, "seed": args.seed}
     runs = tuple((workload, workload.configure(given)) for workload in workloads)
     for workload, settings in runs:
-        machine.require_room(workload.name, workload.footprint(settings), device)
+        machine.require_room(workload.name, *workload.footprint(settings), device)
 
     if args.json:
         _require_writable("--json", args.json)
@@ -62,7 +66,10 @@ def plan(argv: Sequence[str] | None) -> Plan:
     if args.json and args.plot and args.json.resolve() == args.plot.resolve():
         raise UsageError("--json and --plot name the same file")
     if args.backend != "auto":
-        _require_backend(runs[0][1])
+        try:
+            step_once(runs[0][1], partial(managed, runs[0][1]))
+        except OptimgrError as error:
+            raise UsageError(f"--backend {args.backend}: {error}") from None
     return Plan(runs, skipped, device, args.threads, args.json, args.plot)
 
 
@@ -87,13 +94,8 @@ def _parser() -> argparse.ArgumentParser:
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"see below (default: {DEFAULT})")
     for flag, meaning in _SIZES.items():
         add(f"--{flag}", type=_between(1, 10**15), metavar="N", help=meaning)
-    add(
-        "--optimizer",
-        type=str.lower,
-        choices=OPTIMIZERS,
-        metavar="NAME",
-        help=", ".join(OPTIMIZERS),
-    )
+    names = ", ".join(OPTIMIZERS)
+    add("--optimizer", type=str.lower, choices=OPTIMIZERS, metavar="NAME", help=names)
     add("--backend", choices=("auto", "torch", "numba", "triton"), default="auto")
     add("--device", default="cpu", help="cpu (the default), cuda, cuda:1, ...")
     add("--threads", type=_between(1, machine.cores()), metavar="N", help="CPU threads")
@@ -113,18 +115,16 @@ def _catalogue() -> str:
 
 def _between(low: int, high: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        try:
+        with suppress(ValueError):
             if low <= (number := int(text.replace(",", ""))) <= high:
                 return number
-        except ValueError:
-            pass
         limits = f"from {low} to {high}" if high < 10**6 else f"of at least {low}, within reason"
         raise argparse.ArgumentTypeError(f"expected a whole number {limits}; got {text!r}")
 
     return parse
 
 
-def _choose(names: Sequence[str]) -> tuple[list[Workload[Any]], dict[str, str]]:
+def _choose(names: Sequence[str]) -> tuple[list[Workload], dict[str, str]]:
     """The workloads to run, and those that `all` leaves out here, with the reason."""
     known = [*WORKLOADS, "all"]
     for name in names:
@@ -140,14 +140,6 @@ def _choose(names: Sequence[str]) -> tuple[list[Workload[Any]], dict[str, str]]:
     return [workload for name, workload in chosen.items() if name not in skipped], skipped
 
 
-def _require_takers(given: dict[str, Any], workloads: Sequence[Workload[Any]]) -> None:
-    taken = dict.fromkeys(flag for workload in workloads for flag in workload.flags)
-    for flag in given:
-        if flag not in taken:
-            names = " or ".join(workload.name for workload in workloads)
-            raise UsageError(f"--{flag} means nothing to {names}; use --{', --'.join(taken)}")
-
-
 def _require_writable(flag: str, path: Path) -> None:
     existed = os.path.lexists(path)
     try:
@@ -158,17 +150,10 @@ def _require_writable(flag: str, path: Path) -> None:
         path.unlink()
 
 
-def _require_plottable(path: Path, workloads: Sequence[Workload[Any]]) -> None:
+def _require_plottable(path: Path, workloads: Sequence[Workload]) -> None:
     if not any(workload.timed for workload in workloads):
         raise UsageError(f"--plot has nothing to draw: {workloads[0].name} times no steps")
     if reason := why_missing("matplotlib.figure"):
         raise UsageError(f"--plot needs matplotlib ({reason}): pip install 'optimgr[plot]'")
     if path.suffix[1:].lower() not in importlib.import_module("optimgr._bench.plot").FORMATS:
         raise UsageError(f"--plot: {str(path)!r} should end in .png, .svg or .pdf")
-
-
-def _require_backend(settings: Settings) -> None:
-    try:
-        step_once(settings, partial(managed, settings))
-    except OptimgrError as error:
-        raise UsageError(f"--backend {settings.backend}: {error}") from None

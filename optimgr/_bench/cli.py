@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import torch
 from rich.console import Console
@@ -20,12 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, or 1 if a workload failed, 2 for a refused command, 130 if interrupted."""
     try:
         return _bench(arguments.plan(argv))
-    except UsageError as error:
+    except (UsageError, OSError) as error:
         _complain(str(error))
-        return 2
-    except OSError as error:
-        _complain(str(error))
-        return 1
+        return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         _complain("interrupted")
         return 130
@@ -61,28 +58,17 @@ def _bench(plan: arguments.Plan) -> int:
     return 1 if failures else 0
 
 
-def _race_with_progress(workload: Workload[Any], settings: Settings, label: str) -> Result:
+def _race_with_progress(workload: Workload, settings: Settings, label: str) -> Result:
     console = Console(stderr=True)
-    columns = (
-        TextColumn(label),
-        BarColumn(24),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}"),
-    )
+    columns = TextColumn(label), BarColumn(24), TimeElapsedColumn(), "{task.description}"
+    quiet = not console.is_terminal
     # A refreshing thread would take the GIL in the middle of timed steps.
     with Progress(
-        *columns,
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        disable=not console.is_terminal,
-    ) as progress:
-        task = progress.add_task("", total=1.0)
-
-        def announce(stage: str, done: float) -> None:
-            progress.update(task, description=stage, completed=done, refresh=True)
-
-        return race(workload, settings, announce)
+        *columns, console=console, auto_refresh=False, transient=True, disable=quiet
+    ) as bar:
+        task = bar.add_task("", total=1.0)
+        show = partial(bar.update, task, refresh=True)
+        return race(workload, settings, lambda stage, done: show(description=stage, completed=done))
 
 
 def _complain(message: str) -> None:

@@ -1,5 +1,7 @@
-"""What this machine is, and whether a run fits on it."""
+"""What this machine is and has, and whether a run fits on it."""
 
+import functools
+import importlib.util
 import os
 import platform
 from contextlib import suppress
@@ -8,10 +10,9 @@ from pathlib import Path
 
 import attrs
 import torch
+from rich.filesize import decimal
 
 from optimgr._bench.settings import UsageError
-from optimgr._bench.units import format_bytes
-from optimgr._bench.workload import Footprint
 
 _PACKAGES = (
     *("optimgr", "torch", "numba", "numpy", "triton"),
@@ -27,8 +28,7 @@ class Machine:
     processor: str
     cores: int
     threads: int
-    load: float | None
-    """At the start. On busy cores, torch's fused optimizers slow down up to several hundredfold."""
+    load: float | None  # At the start. On busy cores, fused optimizers slow down hundredfold.
     device: str
     versions: dict[str, str]
 
@@ -50,10 +50,20 @@ def describe(device: str) -> Machine:
     )
 
 
+@functools.cache
+def why_missing(module: str) -> str | None:
+    """Why `module` cannot be used, or None if it can."""
+    if importlib.util.find_spec(module.partition(".")[0]) is None:
+        return "not installed"
+    try:
+        importlib.import_module(module)
+    except Exception as error:  # An extension built for another torch fails in many ways.
+        return f"installed, but importing it raises {type(error).__name__}"
+    return None
+
+
 def cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def find_device(name: str) -> str:
@@ -72,15 +82,15 @@ def find_device(name: str) -> str:
     return str(device)
 
 
-def require_room(workload: str, footprint: Footprint, device: str) -> None:
-    needs = {"cpu": footprint.tensors * _BYTES_PER_TENSOR}
-    needs[device] = needs.get(device, 0) + 4 * footprint.values
+def require_room(workload: str, tensors: int, values: int, device: str) -> None:
+    needs = {"cpu": tensors * _BYTES_PER_TENSOR}
+    needs[device] = needs.get(device, 0) + 4 * values
     for place, needed in needs.items():
         free = _free_on_host() if place == "cpu" else _free_on_device(place)
         if free is not None and needed > free:
             raise UsageError(
-                f"{workload} needs about {format_bytes(needed)} of {place} memory and "
-                f"{format_bytes(free)} is free; choose smaller sizes"
+                f"{workload} needs about {decimal(needed)} of {place} memory and "
+                f"{decimal(free)} is free; choose smaller sizes"
             )
 
 

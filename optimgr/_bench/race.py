@@ -5,7 +5,6 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
-from typing import Any
 
 import attrs
 import torch
@@ -14,9 +13,8 @@ from optimgr._bench.agreement import Agreement, verify
 from optimgr._bench.settings import Settings
 from optimgr._bench.workload import Contender, Figure, Lap, Memory, Role, Workload
 
-Announce = Callable[[str, float], None]
-"""Told what begins now, and what share of the workload is done. Never called while timing."""
-
+# Told what begins now, and what share of the workload is done. Never called while timing.
+Announce = Callable[[str, float], object]
 _SET_UP_SHARE = 0.25
 
 
@@ -41,10 +39,6 @@ class Result:
         return None if lap.role is Role.MANAGER else lap.median / self.laps[0].median
 
 
-def _silent(stage: str, done: float) -> None:
-    pass
-
-
 def synchronize(settings: Settings) -> None:
     if settings.device != "cpu":
         torch.accelerator.synchronize(settings.device)
@@ -52,7 +46,7 @@ def synchronize(settings: Settings) -> None:
 
 @contextmanager
 def lined_up(
-    workload: Workload[Any], settings: Settings, announce: Announce = _silent
+    workload: Workload, settings: Settings, announce: Announce = lambda *_: None
 ) -> Iterator[dict[str, Contender]]:
     """Every contender, ready for its first round."""
     entries = workload.entries(settings)
@@ -71,7 +65,7 @@ def lined_up(
         yield contenders
 
 
-def race(workload: Workload[Any], settings: Settings, announce: Announce = _silent) -> Result:
+def race(workload: Workload, settings: Settings, announce: Announce = lambda *_: None) -> Result:
     """Run a workload. Raises `MismatchError` if the manager's values are wrong."""
     with lined_up(workload, settings, announce) as contenders:
         laps = _take_turns(workload, settings, contenders, announce)
@@ -81,49 +75,35 @@ def race(workload: Workload[Any], settings: Settings, announce: Announce = _sile
             about=workload.describe(settings),
             timed=workload.timed,
             settings=settings,
-            laps=tuple(laps.values()),
-            figures=tuple(workload.figures(settings, contenders, laps)),
-            agreement=verify(settings, workload.compare(settings, contenders)),
+            laps=laps,
+            figures=tuple(workload.figures(list(laps), list(contenders.values()))),
+            agreement=verify(settings, workload.compare(contenders)),
             absent=tuple(workload.absent(settings)),
         )
 
 
 def _take_turns(
-    workload: Workload[Any],
-    settings: Settings,
-    contenders: dict[str, Contender],
-    announce: Announce,
-) -> dict[str, Lap]:
+    workload: Workload, settings: Settings, contenders: dict[str, Contender], announce: Announce
+) -> tuple[Lap, ...]:
     roles = {entry.name: entry.role for entry in workload.entries(settings)}
-    watched = {name for name in roles if workload.watch_memory and roles[name] is Role.MANAGER}
     seconds: dict[str, list[float]] = {name: [] for name in roles}
     memory: dict[str, list[Memory]] = {name: [] for name in roles}
     shuffler = random.Random(settings.seed)
-
     for round_ in range(settings.rounds):
         warm, last = round_ >= settings.warmup, round_ == settings.rounds - 1
         done = _SET_UP_SHARE + (1 - _SET_UP_SHARE) * round_ / settings.rounds
         announce("measuring" if warm else "warming up", done)
         # A new order each round, so that nobody always inherits the same neighbour's caches.
         for name in shuffler.sample(list(roles), len(roles)):
-            elapsed = _time_round(settings, contenders[name])
-            if warm:
-                seconds[name].append(elapsed)
-                if last or name in watched:
-                    memory[name].append(contenders[name].memory())
-
-    return {
-        name: Lap(
-            name, role, tuple(seconds[name]), tuple(memory[name]), contenders[name].backends()
-        )
+            contenders[name].prepare()
+            synchronize(settings)
+            start = perf_counter()
+            contenders[name].run()
+            synchronize(settings)
+            seconds[name] += [perf_counter() - start] * warm
+            if warm and (last or (workload.watch_memory and roles[name] is Role.MANAGER)):
+                memory[name].append(contenders[name].memory())
+    return tuple(
+        Lap(name, role, tuple(seconds[name]), tuple(memory[name]), contenders[name].backends())
         for name, role in roles.items()
-    }
-
-
-def _time_round(settings: Settings, contender: Contender) -> float:
-    contender.prepare()
-    synchronize(settings)
-    start = perf_counter()
-    contender.run()
-    synchronize(settings)
-    return perf_counter() - start
+    )

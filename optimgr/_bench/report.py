@@ -8,12 +8,12 @@ from typing import Any
 import attrs
 from rich import box
 from rich.console import Group, RenderableType
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
 from optimgr._bench.machine import Machine
 from optimgr._bench.race import Result
-from optimgr._bench.units import format_bytes, format_ratio, format_seconds
 from optimgr._bench.workload import Lap, Role
 
 
@@ -44,11 +44,11 @@ def _table(result: Result) -> Table:
     table.add_column()
 
     for lap in result.laps:
-        cells = [format_bytes(lap.memory[-1].reserved_bytes)]
+        cells = [decimal(lap.memory[-1].reserved_bytes)]
         if result.timed:
             speedup = result.speedup(lap)
-            ratio = "" if speedup is None else format_ratio(speedup)
-            cells = [format_seconds(lap.median), format_seconds(lap.p99), *cells, ratio]
+            ratio = "" if speedup is None else _digits(speedup) + "x"
+            cells = [_seconds(lap.median), _seconds(lap.p99), *cells, ratio]
         style = "bold" if lap.role is Role.MANAGER else None
         table.add_row(lap.name, *cells, _remark(result, lap), style=style)
     return table
@@ -63,7 +63,7 @@ def _remark(result: Result, lap: Lap) -> Text:
 
 def _findings(result: Result) -> Iterator[Text]:
     for figure in result.figures:
-        value = format_ratio(figure.value) if figure.unit == "x" else format_bytes(figure.value)
+        value = _digits(figure.value) + "x" if figure.unit == "x" else decimal(round(figure.value))
         yield Text.assemble(f" {figure.label}: ", (value, "bold"))
     for absent in result.absent:
         yield Text(f" not measured: {absent}", style="yellow")
@@ -73,6 +73,15 @@ def _findings(result: Result) -> Iterator[Text]:
         f" with {', '.join(agreement.against)}: ",
         f"off by {agreement.difference:.1e}, limit {agreement.tolerance:.1e}",
     )
+
+
+def _seconds(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{_digits(seconds * scale)} {unit}"
+
+
+def _digits(number: float) -> str:
+    return f"{number:,.{2 if abs(number) < 10 else 1 if abs(number) < 100 else 0}f}"
 
 
 def write_json(

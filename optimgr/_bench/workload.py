@@ -1,10 +1,9 @@
 """The contract between a workload and whatever times it."""
 
 import enum
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
 import attrs
 import numpy as np
@@ -19,10 +18,8 @@ from optimgr._bench.settings import Settings, UsageError
 
 class Role(enum.StrEnum):
     MANAGER = "manager"
-    PEER = "peer"
-    """Another way to do the same job."""
-    YARDSTICK = "yardstick"
-    """An easier job, which shows how fast the real one could be."""
+    PEER = "peer"  # Another way to do the same job.
+    YARDSTICK = "yardstick"  # An easier job, which shows how fast the real one could be.
 
 
 @attrs.frozen
@@ -31,18 +28,25 @@ class Memory:
     reserved_bytes: int
 
 
-class Contender(ABC):
+class Contender:
     """One way to do a workload, with parameters of its own. A round is `prepare`, then `run`."""
 
     optimizer: Optimizer
 
-    @abstractmethod
     def prepare(self) -> None:
         """The part of a round that is not timed."""
 
-    @abstractmethod
     def run(self) -> None:
         """The part of a round that is timed."""
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def values(self) -> Tensor | None:
+        """After the last round: what the manager and its peers must agree on."""
+
+    def checks(self, field: Mapping[str, Any]) -> list[Comparison]:
+        """After the last round, where that is not enough. `field` has all the contenders."""
+        return []
 
     def memory(self) -> Memory:
         """The optimizer state held now."""
@@ -55,37 +59,21 @@ class Contender(ABC):
 
     def backends(self) -> tuple[str, ...]:
         """Which of the manager's backends step this contender's tensors."""
-        optimizer = getattr(self, "optimizer", None)
-        if not isinstance(optimizer, OptimizerManager):
+        if not isinstance(optimizer := getattr(self, "optimizer", None), OptimizerManager):
             return ()
-        used = (use.backend for use in optimizer.stats().backends if use.tensors)
-        return tuple(dict.fromkeys(used))
+        return tuple(dict.fromkeys(use.backend for use in optimizer.stats().backends))
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Give back what garbage collection would not."""
 
 
-C = TypeVar("C", bound=Contender)
-
-
 @attrs.frozen
-class Entry(Generic[C]):
+class Entry:
     """A contender that is not yet set up."""
 
     name: str
     role: Role
-    build: Callable[[], C]
-
-
-def manager_and_peers(
-    contender: Callable[[Settings, Build], C], settings: Settings, **manager_options: Any
-) -> list[Entry[C]]:
-    """The usual field: one training loop, around the manager and around each stock optimizer."""
-    manager = partial(managed, settings, **manager_options)
-    return [Entry("manager", Role.MANAGER, partial(contender, settings, manager))] + [
-        Entry(name, Role.PEER, partial(contender, settings, build))
-        for name, build in peers(settings).items()
-    ]
+    build: Callable[[], Contender]
 
 
 @attrs.frozen
@@ -98,17 +86,9 @@ class Lap:
     memory: tuple[Memory, ...]
     backends: tuple[str, ...]
 
-    @property
-    def median(self) -> float:
-        return float(np.median(self.seconds))
-
-    @property
-    def mean(self) -> float:
-        return float(np.mean(self.seconds))
-
-    @property
-    def p99(self) -> float:
-        return float(np.percentile(self.seconds, 99))
+    median = property(lambda self: float(np.median(self.seconds)))
+    mean = property(lambda self: float(np.mean(self.seconds)))
+    p99 = property(lambda self: float(np.percentile(self.seconds, 99)))
 
 
 @attrs.frozen
@@ -120,73 +100,75 @@ class Figure:
     unit: Literal["x", "B"] = "x"
 
 
-@attrs.frozen
-class Footprint:
-    """Roughly how many tensor objects and float32 values all contenders hold at the peak."""
-
-    tensors: int
-    values: int
-
-
 @attrs.frozen(kw_only=True)
-class Workload(ABC, Generic[C]):
-    """A job, the ways to do it, and the check that they all did the same."""
+class Workload:
+    """A job, the ways to do it, and what to make of the results."""
 
     name: str
-    about: str
-    """A template over the fields of `Settings`."""
-    timed: str | None
-    """What a round times, or None where only memory is of interest."""
+    about: str | Callable[[Settings], str]  # A string is a template over the fields of `Settings`.
+    timed: str | None  # What a round times, or None where only memory is of interest.
     defaults: Settings
-    flags: tuple[str, ...]
-    """The fields of `defaults` that may be changed, beside backend, device and seed."""
-    watch_memory: bool = False
-    """Read the manager's memory after every step, and not only after the last."""
+    entries: Callable[[Settings], list[Entry]]
+    # Roughly how many tensor objects and float32 values all contenders hold at the peak.
+    footprint: Callable[[Settings], tuple[int, int]]
+    fixed: tuple[str, ...] = ()  # Settings that it has, and that no flag changes.
+    watch_memory: bool = False  # Read the manager's memory after every step, not only the last.
+    figures: Callable[[list[Lap], list[Any]], list[Figure]] = lambda laps, contenders: []
+    absent: Callable[[Settings], list[str]] = lambda _: []  # Optional peers, each with the reason.
+    obstacle: Callable[[], str | None] = lambda: None  # Why this machine cannot run it at all.
 
-    @abstractmethod
-    def entries(self, settings: Settings) -> list[Entry[C]]: ...
+    @property
+    def flags(self) -> list[str]:
+        """The settings that may be changed, beside backend, device and seed."""
+        names = ("rows", "window", "tensors", "size", "active", "churn", "steps", "optimizer")
+        return [name for name in names if getattr(self.defaults, name) and name not in self.fixed]
 
-    @abstractmethod
-    def footprint(self, settings: Settings) -> Footprint: ...
-
-    @abstractmethod
-    def compare(self, settings: Settings, contenders: Mapping[str, C]) -> Iterator[Comparison]:
-        """After the last round: the manager's values beside what they must equal."""
-
-    def figures(
-        self, settings: Settings, contenders: Mapping[str, C], laps: Mapping[str, Lap]
-    ) -> list[Figure]:
-        return []
-
-    def absent(self, settings: Settings) -> list[str]:
-        """The optional peers that cannot take part, each with the reason."""
-        return []
-
-    def obstacle(self) -> str | None:
-        """Why this machine cannot run the workload at any size."""
-        return None
+    def compare(self, contenders: Mapping[str, Contender]) -> Iterator[Comparison]:
+        found = ((name, contender.values()) for name, contender in contenders.items())
+        values = {name: held for name, held in found if held is not None}
+        for ours in [values.pop(name) for name in list(values) if name.startswith("manager")]:
+            yield from (Comparison(peer, ours, theirs) for peer, theirs in values.items())
+        for contender in contenders.values():
+            yield from contender.checks(contenders)
 
     def configure(self, given: Mapping[str, Any]) -> Settings:
         """The defaults, changed by those of the `given` flags that this workload takes."""
         taken = (*self.flags, "backend", "device", "seed")
         settings = attrs.evolve(self.defaults, **{k: v for k, v in given.items() if k in taken})
-        whole = "rows" if settings.rows else "tensors"
-        limit = getattr(settings, whole)
-        for share in ("active", "churn"):
-            if getattr(settings, share) <= limit:
-                continue
+        limit = getattr(settings, whole := "rows" if settings.rows else "tensors")
+        for share in (share for share in ("active", "churn") if getattr(settings, share) > limit):
             if share in given:
-                raise UsageError(
-                    f"--{share} {given[share]} is more than the {limit:,} {whole} of {self.name}"
-                )
+                cause = f"is more than the {limit:,} {whole} of {self.name}"
+                raise UsageError(f"--{share} {given[share]} {cause}")
             settings = attrs.evolve(settings, **{share: limit})
         return settings
 
     def describe(self, settings: Settings) -> str:
-        return self.about.format(**attrs.asdict(settings))
+        about = self.about
+        return about.format(**attrs.asdict(settings)) if isinstance(about, str) else about(settings)
 
 
-def growth(laps: Mapping[str, Lap]) -> list[Figure]:
-    """The finding of a workload that races the manager against itself at a larger size."""
-    small, large = laps.values()
-    return [Figure("time at the larger size, against the smaller", large.median / small.median)]
+def manager_and_peers(
+    contender: Callable[[Settings, Build], Contender], settings: Settings, **options: Any
+) -> list[Entry]:
+    """The usual field: one training loop, around the manager and around each stock optimizer."""
+    manager = partial(contender, settings, partial(managed, settings, **options))
+    others = (
+        (name, partial(contender, settings, build)) for name, build in peers(settings).items()
+    )
+    return [Entry("manager", Role.MANAGER, manager), *(Entry(n, Role.PEER, b) for n, b in others)]
+
+
+def small_and_large(
+    contender: Callable[[Settings, Build], Contender], settings: Settings, few: int, **options: Any
+) -> list[Entry]:
+    """The manager against itself, with `few` tensors and with all. Its finding is `growth`."""
+    sizes = ("small", attrs.evolve(settings, tensors=few)), ("large", settings)
+    build = partial(managed, settings, **options)
+    return [
+        Entry(f"{n} ({s.tensors:,})", Role.MANAGER, partial(contender, s, build)) for n, s in sizes
+    ]
+
+
+def growth(laps: list[Lap], _: object) -> list[Figure]:
+    return [Figure("time at the larger size, against the smaller", laps[1].median / laps[0].median)]

@@ -1,18 +1,19 @@
 """Ordinary training: every tensor has a gradient at every step."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable
 from functools import partial
 from itertools import cycle
+from typing import Any
 
 import attrs
+from torch import Tensor
 from torch.nn import Parameter
 
-from optimgr._bench.agreement import Comparison
 from optimgr._bench.data import Stream, flatten, set_gradients
 from optimgr._bench.optimizers import Build
 from optimgr._bench.settings import Settings
-from optimgr._bench.workload import Contender, Entry, Footprint, Workload, manager_and_peers
+from optimgr._bench.workload import Contender, Workload, manager_and_peers
 from optimgr._bench.workloads.shapes import Shape, distilgpt2, resnet18
 
 
@@ -34,68 +35,49 @@ class Stepper(Contender):
     def run(self) -> None:
         self.optimizer.step()
 
-
-@attrs.frozen(kw_only=True)
-class Dense(Workload[Stepper]):
-    about: str = "{tensors:,} tensors of {size:,} values, all with gradients"
-    timed: str = "step"
-    flags: tuple[str, ...] = ("tensors", "size", "steps", "optimizer")
-
-    def shapes(self, settings: Settings) -> list[Shape]:
-        return [(settings.size,)] * settings.tensors
-
-    def entries(self, settings: Settings) -> list[Entry[Stepper]]:
-        return manager_and_peers(partial(Stepper, shapes=self.shapes(settings)), settings)
-
-    def footprint(self, settings: Settings) -> Footprint:
-        return Footprint(20 * settings.tensors, 20 * settings.tensors * settings.size)
-
-    def compare(
-        self, settings: Settings, contenders: Mapping[str, Stepper]
-    ) -> Iterator[Comparison]:
-        (_, manager), *peers = contenders.items()
-        values = flatten(manager.params)
-        for name, peer in peers:
-            yield Comparison(name, values, flatten(peer.params))
+    def values(self) -> Tensor:
+        return flatten(self.params)
 
 
-@attrs.frozen(kw_only=True)
-class Model(Dense):
+def _dense(name: str, shapes: Callable[[Settings], list[Shape]], **defaults: Any) -> Workload:
+    return Workload(
+        name=name,
+        about="{tensors:,} tensors of {size:,} values, all with gradients",
+        timed="step",
+        defaults=Settings(**{"warmup": 2, **defaults}),
+        entries=lambda s: manager_and_peers(partial(Stepper, shapes=shapes(s)), s),
+        footprint=lambda s: (20 * s.tensors, 20 * s.tensors * s.size),
+        fixed=("optimizer",) if "optimizer" in defaults else (),
+    )
+
+
+def _alike(settings: Settings) -> list[Shape]:
+    return [(settings.size,)] * settings.tensors
+
+
+def _model(name: str, model: list[Shape], steps: int) -> Workload:
     """The first `tensors` shapes of a model. One of more than `size` values is cut to that."""
 
-    about: str = "the model's own shapes"
-    model: tuple[Shape, ...]
+    def shapes(s: Settings) -> list[Shape]:
+        return [shape if math.prod(shape) <= s.size else (s.size,) for shape in model[: s.tensors]]
 
-    def shapes(self, settings: Settings) -> list[Shape]:
-        return [
-            shape if math.prod(shape) <= settings.size else (settings.size,)
-            for shape in self.model[: settings.tensors]
-        ]
+    def values(settings: Settings) -> int:
+        return sum(map(math.prod, shapes(settings)))
 
-    def footprint(self, settings: Settings) -> Footprint:
-        return Footprint(20 * len(self.model), 20 * sum(map(math.prod, self.shapes(settings))))
+    def about(s: Settings) -> str:
+        source = f"{'' if shapes(s) == model else 'cut down from '}the model's own shapes"
+        return f"{len(shapes(s))} tensors with {values(s):,} values, {source}"
 
-    def describe(self, settings: Settings) -> str:
-        shapes = self.shapes(settings)
-        source = self.about if tuple(shapes) == self.model else f"cut down from {self.about}"
-        return f"{len(shapes)} tensors with {sum(map(math.prod, shapes)):,} values, {source}"
-
-
-def _model(name: str, shapes: Iterator[Shape], steps: int) -> Model:
-    model = tuple(shapes)
-    largest = max(map(math.prod, model))
-    defaults = Settings(tensors=len(model), size=largest, steps=steps, warmup=2)
-    return Model(name=name, model=model, defaults=defaults)
+    dense = _dense(name, shapes, tensors=len(model), size=max(map(math.prod, model)), steps=steps)
+    return attrs.evolve(dense, about=about, footprint=lambda s: (20 * len(model), 20 * values(s)))
 
 
 WORKLOADS = (
-    Dense(name="many-small", defaults=Settings(tensors=10_000, size=64, steps=10, warmup=2)),
-    Dense(
-        name="many-small-nadam",
-        defaults=Settings(tensors=10_000, size=64, steps=9, warmup=1, optimizer="nadam"),
-        flags=("tensors", "size", "steps"),
+    _dense("many-small", _alike, tensors=10_000, size=64, steps=10),
+    _dense(
+        "many-small-nadam", _alike, tensors=10_000, size=64, steps=9, warmup=1, optimizer="nadam"
     ),
-    Dense(name="few-large", defaults=Settings(tensors=400, size=65_536, steps=20, warmup=2)),
-    _model("distilgpt2", distilgpt2(), steps=7),
-    _model("resnet18", resnet18(), steps=20),
+    _dense("few-large", _alike, tensors=400, size=65_536, steps=20),
+    _model("distilgpt2", list(distilgpt2()), steps=7),
+    _model("resnet18", list(resnet18()), steps=20),
 )

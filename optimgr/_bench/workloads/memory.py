@@ -8,7 +8,6 @@ import ctypes
 import gc
 import mmap
 import multiprocessing
-from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -19,11 +18,10 @@ import torch
 from numpy.typing import NDArray
 
 from optimgr import OptimizerManager
-from optimgr._bench.agreement import Comparison
 from optimgr._bench.data import Stream, flatten, parameters, set_gradients
 from optimgr._bench.optimizers import Build, managed, state_copies, stock
 from optimgr._bench.settings import Settings
-from optimgr._bench.workload import Contender, Entry, Figure, Footprint, Lap, Memory, Role, Workload
+from optimgr._bench.workload import Contender, Entry, Figure, Lap, Memory, Role, Workload
 
 _STATM = Path("/proc/self/statm")
 
@@ -63,60 +61,43 @@ def _measure(settings: Settings, build: Build, threads: int) -> tuple[int, NDArr
 class Probe(Contender):
     def __init__(self, settings: Settings, build: Build) -> None:
         self.measure = partial(_measure, settings, build, torch.get_num_threads())
-        self.state_bytes = 4 * state_copies(settings) * settings.tensors * settings.size
-
-    def prepare(self) -> None:
-        pass
+        self.tensors, values = settings.tensors, settings.tensors * settings.size
+        self.state_bytes = 4 * state_copies(settings) * values
 
     def run(self) -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            self.held_bytes, values = process.submit(self.measure).result()
-        self.values = torch.from_numpy(values)
+            self.held_bytes, self.result = process.submit(self.measure).result()
+
+    def values(self) -> torch.Tensor:
+        return torch.from_numpy(self.result)
 
     def memory(self) -> Memory:
         return Memory(self.state_bytes, self.held_bytes)
 
 
-@attrs.frozen(kw_only=True)
-class Overhead(Workload[Probe]):
-    def entries(self, settings: Settings) -> list[Entry[Probe]]:
-        builds: list[tuple[str, Role, Build]] = [
-            ("manager", Role.MANAGER, partial(managed, settings)),
-            ("manager, track_grads", Role.MANAGER, partial(managed, settings, track_grads=True)),
-            ("stock", Role.PEER, partial(stock, settings)),
-        ]
-        return [Entry(name, role, partial(Probe, settings, build)) for name, role, build in builds]
-
-    def footprint(self, settings: Settings) -> Footprint:
-        return Footprint(6 * settings.tensors, 10 * settings.tensors * settings.size)
-
-    def obstacle(self) -> str | None:
-        return None if _STATM.exists() else f"it reads resident memory from {_STATM}"
-
-    def compare(self, settings: Settings, contenders: Mapping[str, Probe]) -> Iterator[Comparison]:
-        *managers, peer = contenders.values()
-        for manager in managers:
-            yield Comparison("stock", manager.values, peer.values)
-
-    def figures(
-        self, settings: Settings, contenders: Mapping[str, Probe], laps: Mapping[str, Lap]
-    ) -> list[Figure]:
-        return [
-            Figure(
-                f"per tensor beyond its state ({name})",
-                (probe.held_bytes - probe.state_bytes) / settings.tensors,
-                "B",
-            )
-            for name, probe in contenders.items()
-        ]
+def _entries(settings: Settings) -> list[Entry]:
+    builds: list[tuple[str, Role, Build]] = [
+        ("manager", Role.MANAGER, partial(managed, settings)),
+        ("manager, track_grads", Role.MANAGER, partial(managed, settings, track_grads=True)),
+        ("stock", Role.PEER, partial(stock, settings)),
+    ]
+    return [Entry(name, role, partial(Probe, settings, build)) for name, role, build in builds]
 
 
-WORKLOADS = (
-    Overhead(
-        name="memory",
-        about="resident memory for {tensors:,} tensors of {size:,} values, after one step",
-        timed=None,
-        defaults=Settings(tensors=100_000, size=64, steps=1, warmup=0),
-        flags=("tensors", "size", "optimizer"),
-    ),
+def _overheads(laps: list[Lap], probes: list[Probe]) -> list[Figure]:
+    each = ((probe.held_bytes - probe.state_bytes) / probe.tensors for probe in probes)
+    pairs = zip(laps, each, strict=True)
+    return [Figure(f"per tensor beyond its state ({lap.name})", cost, "B") for lap, cost in pairs]
+
+
+MEMORY = Workload(
+    name="memory",
+    about="resident memory for {tensors:,} tensors of {size:,} values, after one step",
+    timed=None,
+    defaults=Settings(tensors=100_000, size=64, steps=1, warmup=0),
+    entries=_entries,
+    footprint=lambda s: (6 * s.tensors, 10 * s.tensors * s.size),
+    fixed=("steps",),
+    figures=_overheads,
+    obstacle=lambda: None if _STATM.exists() else f"it reads resident memory from {_STATM}",
 )

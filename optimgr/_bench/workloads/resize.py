@@ -2,22 +2,20 @@
 
 import importlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
-import attrs
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from optimgr import OptimizerManager
-from optimgr._bench.agreement import Comparison
+from optimgr._bench.agreement import Comparison, train_together
 from optimgr._bench.data import Stream, set_gradients
+from optimgr._bench.machine import why_missing
 from optimgr._bench.optimizers import managed, stock
-from optimgr._bench.optional import why_missing
-from optimgr._bench.reference import train_together
 from optimgr._bench.settings import Settings
-from optimgr._bench.workload import Contender, Entry, Footprint, Memory, Role, Workload
+from optimgr._bench.workload import Contender, Entry, Memory, Role, Workload
 
 _GSPLAT = "gsplat.strategy.ops"
 _SHARE = 0.05
@@ -39,11 +37,9 @@ def _splats(settings: Settings, stream_name: str) -> dict[str, Tensor]:
 
 class Scene(Contender):
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.stream = Stream(settings, "resize")
+        self.settings, self.stream = settings, Stream(settings, "resize")
         self.params = {name: Parameter(v) for name, v in _splats(settings, "start").items()}
-        self.originals = settings.rows
-        """How many rows from the start survive. They lead, since pruning keeps the order."""
+        self.originals = settings.rows  # Those that survive. They lead, as pruning keeps the order.
         self.optimizers = self.build_optimizers()
         self.step("first gradients")
 
@@ -80,6 +76,25 @@ class ManagedScene(Scene):
             self.optimizer.grow(param, param.detach().index_select(0, sources))
         self.optimizer.prune(list(self.params.values()), ~self.pruned)
 
+    def checks(self, field: Mapping[str, Scene]) -> list[Comparison]:
+        """After one more step, which shows the state.
+
+        The peers give new rows the old step count, so they vouch only for the original rows. New
+        ones must move as under a newly built optimizer.
+        """
+        old, new = slice(self.originals), slice(self.originals, None)
+        gradients, starts = _splats(self.settings, "last gradients"), field["by hand"].params
+        fresh = {
+            k: train_together(self.settings, starts[k][new], [gradients[k][new]]) for k in starts
+        }
+        for scene in field.values():
+            scene.step("last gradients")
+        peers = [(name, peer.params) for name, peer in field.items() if peer is not self]
+        return [
+            *(Comparison(name, self.params[k][old], p[k][old]) for name, p in peers for k in fresh),
+            *(Comparison("fresh stock", self.params[key][new], fresh[key]) for key in fresh),
+        ]
+
     memory = Contender.memory
 
 
@@ -112,51 +127,26 @@ class GsplatScene(Scene):
         ops.remove(self.params, optimizers, {}, self.pruned)
 
 
-@attrs.frozen(kw_only=True)
-class Resize(Workload[Scene]):
-    def entries(self, settings: Settings) -> list[Entry[Scene]]:
-        entries: list[Entry[Scene]] = [
-            Entry("manager", Role.MANAGER, partial(ManagedScene, settings)),
-            Entry("by hand", Role.PEER, partial(HandEditedScene, settings)),
-        ]
-        if not self.absent(settings):
-            entries.append(Entry("gsplat", Role.PEER, partial(GsplatScene, settings)))
-        return entries
-
-    def absent(self, settings: Settings) -> list[str]:
-        return [f"gsplat ({reason})"] if (reason := why_missing(_GSPLAT)) else []
-
-    def footprint(self, settings: Settings) -> Footprint:
-        return Footprint(0, 15 * settings.rows * _ROW_VALUES)
-
-    def compare(self, settings: Settings, contenders: Mapping[str, Scene]) -> Iterator[Comparison]:
-        """After one more step, which shows the state.
-
-        The peers give new rows the old step count, so they vouch only for the original rows. New
-        ones must move as under a newly built optimizer.
-        """
-        (_, manager), *peers = contenders.items()
-        old, new = slice(manager.originals), slice(manager.originals, None)
-        gradients = _splats(settings, "last gradients")
-        fresh = {
-            key: train_together(settings, param[new], [gradients[key][new]])
-            for key, param in contenders["by hand"].params.items()
-        }
-        for scene in contenders.values():
-            scene.step("last gradients")
-        for key, param in manager.params.items():
-            for name, peer in peers:
-                yield Comparison(name, param[old], peer.params[key][old])
-            yield Comparison("fresh stock", param[new], fresh[key])
+def _absent(_: Settings) -> list[str]:
+    return [f"gsplat ({reason})"] if (reason := why_missing(_GSPLAT)) else []
 
 
-WORKLOADS = (
-    Resize(
-        name="resize",
-        about=f"{{rows:,}} rows of {_ROW_VALUES} values in six tensors; 5% added, then pruned",
-        timed="grow, prune",
-        defaults=Settings(rows=1_000_000, steps=5, warmup=1, optimizer="adam"),
-        flags=("rows", "steps"),
-        watch_memory=True,
-    ),
+RESIZE = Workload(
+    name="resize",
+    about=f"{{rows:,}} rows of {_ROW_VALUES} values in six tensors; 5% added, then pruned",
+    timed="grow, prune",
+    defaults=Settings(rows=1_000_000, steps=5, warmup=1, optimizer="adam"),
+    entries=lambda settings: [
+        Entry("manager", Role.MANAGER, partial(ManagedScene, settings)),
+        Entry("by hand", Role.PEER, partial(HandEditedScene, settings)),
+        *(
+            []
+            if _absent(settings)
+            else [Entry("gsplat", Role.PEER, partial(GsplatScene, settings))]
+        ),
+    ],
+    footprint=lambda settings: (0, 15 * settings.rows * _ROW_VALUES),
+    fixed=("optimizer",),
+    watch_memory=True,
+    absent=_absent,
 )

@@ -5,25 +5,23 @@ checked against one stock Adam for each sampled row. Adagrad's must equal those 
 """
 
 import importlib
-from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
 import attrs
 import torch
-from torch import Tensor
+from torch import Tensor, optim
 from torch.nn import Parameter
 from torch.nn.functional import embedding
 
 import optimgr
-from optimgr._bench.agreement import Comparison
+from optimgr._bench.agreement import Comparison, sample_rows, train_apart, within
 from optimgr._bench.data import Stream
-from optimgr._bench.optimizers import LEARNING_RATE, Build, managed, stock
-from optimgr._bench.optional import why_missing
-from optimgr._bench.reference import sample_rows, train_apart, within
+from optimgr._bench.machine import why_missing
+from optimgr._bench.optimizers import LEARNING_RATE, Build, managed
 from optimgr._bench.settings import Settings
-from optimgr._bench.workload import Contender, Entry, Footprint, Memory, Role, Workload
+from optimgr._bench.workload import Contender, Entry, Memory, Role, Workload
 
 _FBGEMM = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
 
@@ -40,42 +38,36 @@ def _batches(settings: Settings) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 class Table(Contender):
-    weight: Tensor
-
-    def __init__(self, settings: Settings) -> None:
-        self.batches = _batches(settings)
+    def __init__(self, settings: Settings, build: Build) -> None:
+        self.settings, self.batches = settings, _batches(settings)
+        self.weight: Tensor = Parameter(_start(settings))
+        self.optimizer = build([self.weight])
 
     def prepare(self) -> None:
         self.rows, self.gradient = next(self.batches)
 
+    def values(self) -> Tensor | None:
+        return self.weight if self.settings.optimizer == "adagrad" else None
 
-class TorchTable(Table):
-    def __init__(self, settings: Settings, build: Build) -> None:
-        super().__init__(settings)
-        self.weight = Parameter(_start(settings))
-        self.optimizer = build([self.weight])
 
-    @abstractmethod
-    def look_up(self) -> Tensor: ...
-
+class PartTable(Table):
     def run(self) -> None:
-        self.look_up().backward(self.gradient)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        optimgr.part(self.weight)[self.rows].backward(self.gradient)
+        super().run()
+
+    def checks(self, field: object) -> list[Comparison]:
+        settings = self.settings
+        touches = [(r.tolist(), grad) for r, grad in islice(_batches(settings), settings.rounds)]
+        sample = sample_rows(touches, settings.rows)
+        expected = train_apart(settings, _start(settings)[sample], within(sample, touches))
+        return [Comparison("stock per sampled row", self.weight[sample], expected)]
 
 
-class PartTable(TorchTable):
-    def look_up(self) -> Tensor:
-        return optimgr.part(self.weight)[self.rows]
-
-
-class SparseTable(TorchTable):
-    def look_up(self) -> Tensor:
-        return embedding(self.rows, self.weight, sparse=True)
-
+class SparseTable(Table):
     def run(self) -> None:
         # Off is the default, but torch warns unless it is asked for.
         with torch.sparse.check_sparse_tensor_invariants(False):
+            embedding(self.rows, self.weight, sparse=True).backward(self.gradient)
             super().run()
 
 
@@ -83,7 +75,7 @@ class FbgemmTable(Table):
     """FBGEMM steps inside backward. Bags of one row are faster there than its unpooled look-up."""
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+        self.settings, self.batches = settings, _batches(settings)
         fbgemm = importlib.import_module(_FBGEMM)
         place = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
         self.module = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
@@ -103,56 +95,33 @@ class FbgemmTable(Table):
         return Memory(self.weight.nbytes, self.weight.nbytes)  # One sum for each weight.
 
 
-@attrs.frozen(kw_only=True)
-class AdamRows(Workload[Table]):
-    about: str = "{active:,} random rows of {rows:,} x {size:,}"
-    timed: str = "look-up, backward, step, zero_grad"
-    flags: tuple[str, ...] = ("rows", "size", "active", "steps")
-
-    def entries(self, settings: Settings) -> list[Entry[Table]]:
-        manager = partial(PartTable, settings, partial(managed, settings))
-        return [Entry("manager", Role.MANAGER, manager), *self.peers(settings)]
-
-    def peers(self, settings: Settings) -> list[Entry[Table]]:
-        build = partial(torch.optim.SparseAdam, lr=LEARNING_RATE)
-        return [Entry("SparseAdam", Role.PEER, partial(SparseTable, settings, build))]
-
-    def footprint(self, settings: Settings) -> Footprint:
-        return Footprint(0, (9 * settings.rows + settings.rounds * settings.active) * settings.size)
-
-    def compare(self, settings: Settings, contenders: Mapping[str, Table]) -> Iterator[Comparison]:
-        batches = islice(_batches(settings), settings.rounds)
-        touches = [(rows.tolist(), gradient) for rows, gradient in batches]
-        sample = sample_rows(touches, settings.rows)
-        expected = train_apart(settings, _start(settings)[sample], within(sample, touches))
-        yield Comparison("stock per sampled row", contenders["manager"].weight[sample], expected)
+def _entries(settings: Settings) -> list[Entry]:
+    adam = settings.optimizer == "adam"
+    name, cls = ("SparseAdam", optim.SparseAdam) if adam else ("sparse Adagrad", optim.Adagrad)
+    sparse, fbgemm = partial(cls, lr=LEARNING_RATE), not (adam or _absent(settings))
+    return [
+        Entry("manager", Role.MANAGER, partial(PartTable, settings, partial(managed, settings))),
+        Entry(name, Role.PEER, partial(SparseTable, settings, sparse)),
+        *([Entry("FBGEMM", Role.PEER, partial(FbgemmTable, settings))] if fbgemm else []),
+    ]
 
 
-@attrs.frozen(kw_only=True)
-class AdagradRows(AdamRows):
-    def peers(self, settings: Settings) -> list[Entry[Table]]:
-        sparse = partial(SparseTable, settings, partial(stock, settings))
-        entries: list[Entry[Table]] = [Entry("sparse Adagrad", Role.PEER, sparse)]
-        if not self.absent(settings):
-            entries.append(Entry("FBGEMM", Role.PEER, partial(FbgemmTable, settings)))
-        return entries
-
-    def absent(self, settings: Settings) -> list[str]:
-        if settings.device != "cpu":
-            return ["FBGEMM (only its CPU tables are raced)"]
-        if settings.size % 4:
-            return ["FBGEMM (it needs a --size that is a multiple of 4)"]
-        return [f"FBGEMM ({reason})"] if (reason := why_missing(_FBGEMM)) else []
-
-    def compare(self, settings: Settings, contenders: Mapping[str, Table]) -> Iterator[Comparison]:
-        (_, manager), *peers = contenders.items()
-        for name, peer in peers:
-            yield Comparison(name, manager.weight, peer.weight)
+def _absent(settings: Settings) -> list[str]:
+    if settings.device != "cpu":
+        return ["FBGEMM (only its CPU tables are raced)"]
+    if settings.size % 4:
+        return ["FBGEMM (it needs a --size that is a multiple of 4)"]
+    return [f"FBGEMM ({reason})"] if (reason := why_missing(_FBGEMM)) else []
 
 
-_SIZES = Settings(rows=1_000_000, size=64, active=4_096, steps=200)
-
-WORKLOADS = (
-    AdamRows(name="rows", defaults=attrs.evolve(_SIZES, optimizer="adam")),
-    AdagradRows(name="rows-adagrad", defaults=attrs.evolve(_SIZES, optimizer="adagrad")),
+_ADAM = Workload(
+    name="rows",
+    about="{active:,} random rows of {rows:,} x {size:,}",
+    timed="look-up, backward, step, zero_grad",
+    defaults=Settings(rows=1_000_000, size=64, active=4_096, steps=200, optimizer="adam"),
+    entries=_entries,
+    footprint=lambda s: (0, (9 * s.rows + s.rounds * s.active) * s.size),
+    fixed=("optimizer",),
 )
+_ADAGRAD = attrs.evolve(_ADAM.defaults, optimizer="adagrad")
+WORKLOADS = _ADAM, attrs.evolve(_ADAM, name="rows-adagrad", defaults=_ADAGRAD, absent=_absent)

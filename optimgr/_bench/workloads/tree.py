@@ -1,6 +1,6 @@
 """A great many small tensors, of which a few train at each step and a few may be replaced."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
 
@@ -11,21 +11,18 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from optimgr import OptimizerManager
-from optimgr._bench.agreement import Comparison
+from optimgr._bench.agreement import Comparison, Touch, sample_rows, train_apart, within
 from optimgr._bench.data import Stream, flatten, parameters
-from optimgr._bench.optimizers import Build, exchange, managed
-from optimgr._bench.reference import Touch, sample_rows, train_apart, within
+from optimgr._bench.optimizers import Build, exchange
 from optimgr._bench.settings import Settings
 from optimgr._bench.workload import (
     Contender,
-    Entry,
     Figure,
-    Footprint,
     Lap,
-    Role,
     Workload,
     growth,
     manager_and_peers,
+    small_and_large,
 )
 
 
@@ -58,14 +55,12 @@ def _step_stacked(optimizer: Optimizer, build: Build, nodes: list[Parameter], gr
 class Walker(Contender):
     def __init__(self, settings: Settings, build: Build) -> None:
         values, gradients = _start(settings)
-        self.settings = settings
-        self.nodes = parameters(values)
+        self.settings, self.nodes = settings, parameters(values)
         self.optimizer = build(self.nodes)
-        self.traversals = _traversals(settings)
+        self.traversals, self.stream = _traversals(settings), Stream(settings, "churn")
         if isinstance(self.optimizer, OptimizerManager):
             torch.stack(list(self.nodes)).backward(gradients)
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+            Contender.run(self)
         else:
             _step_stacked(self.optimizer, build, self.nodes, gradients)
 
@@ -73,16 +68,25 @@ class Walker(Contender):
         visited, gradients = next(self.traversals)
         torch.stack([self.nodes[i] for i in visited]).backward(gradients)
 
-    def run(self) -> None:
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+    def values(self) -> Tensor:
+        return flatten(self.nodes)
+
+
+class LoneWalker(Walker):
+    """One that has no peer to be compared with."""
+
+    def checks(self, field: object) -> list[Comparison]:
+        values, gradients = _start(settings := self.settings)
+        traversals = list(islice(_traversals(settings), settings.rounds))
+        sample = sample_rows(traversals, len(values))
+        touches = within(sample, chain([(sample, gradients[sample])], traversals))
+        ours = torch.stack([self.nodes[i] for i in sample])
+        return [
+            Comparison("stock on a sample", ours, train_apart(settings, values[sample], touches))
+        ]
 
 
 class Churner(Walker):
-    def __init__(self, settings: Settings, build: Build) -> None:
-        super().__init__(settings, build)
-        self.stream = Stream(settings, "churn")
-
     def prepare(self) -> None:
         super().prepare()
         places = self.stream.distinct(self.settings.churn, below=len(self.nodes))
@@ -96,81 +100,39 @@ class Churner(Walker):
         exchange(self.optimizer, self.old, self.new)
 
 
-@attrs.frozen(kw_only=True)
-class Tree(Workload[Walker]):
-    timed: str = "step, zero_grad"
-    flags: tuple[str, ...] = ("tensors", "size", "active", "steps", "optimizer")
-
-    def entries(self, settings: Settings) -> list[Entry[Walker]]:
-        return manager_and_peers(Churner if settings.churn else Walker, settings, track_grads=True)
-
-    def footprint(self, settings: Settings) -> Footprint:
-        return Footprint(16 * settings.tensors, 18 * settings.tensors * settings.size)
-
-    def compare(self, settings: Settings, contenders: Mapping[str, Walker]) -> Iterator[Comparison]:
-        (_, manager), *peers = contenders.items()
-        values = flatten(manager.nodes)
-        for name, peer in peers:
-            yield Comparison(name, values, flatten(peer.nodes))
-
-    def figures(
-        self, settings: Settings, contenders: Mapping[str, Walker], laps: Mapping[str, Lap]
-    ) -> list[Figure]:
-        if not settings.churn:
-            return []
-        # A median would hide a compaction that is slow but rare.
-        manager, *peers = (lap.mean for lap in laps.values())
-        return [Figure("speed-up over the fastest peer by total time", min(peers) / manager)]
+def _by_total_time(laps: list[Lap], _: object) -> list[Figure]:
+    """A median would hide a compaction that is slow but rare."""
+    manager, *peers = (lap.mean for lap in laps)
+    return [Figure("speed-up over the fastest peer by total time", min(peers) / manager)]
 
 
-@attrs.frozen(kw_only=True)
-class TreeScaling(Tree):
-    def entries(self, settings: Settings) -> list[Entry[Walker]]:
-        small = attrs.evolve(settings, tensors=max(settings.tensors // 100, settings.active))
-        build = partial(managed, settings, track_grads=True)
-        return [
-            Entry(f"{label} ({sized.tensors:,})", Role.MANAGER, partial(Walker, sized, build))
-            for label, sized in (("small", small), ("large", settings))
-        ]
-
-    def footprint(self, settings: Settings) -> Footprint:
-        return Footprint(6 * settings.tensors, 6 * settings.tensors * settings.size)
-
-    def compare(self, settings: Settings, contenders: Mapping[str, Walker]) -> Iterator[Comparison]:
-        for walker in contenders.values():
-            values, gradients = _start(walker.settings)
-            traversals = list(islice(_traversals(walker.settings), settings.rounds))
-            sample = sample_rows(traversals, len(values))
-            touches = within(sample, chain([(sample, gradients[sample])], traversals))
-            yield Comparison(
-                "stock on a sample",
-                torch.stack([walker.nodes[i] for i in sample]),
-                train_apart(settings, values[sample], touches),
-            )
-
-    def figures(
-        self, settings: Settings, contenders: Mapping[str, Walker], laps: Mapping[str, Lap]
-    ) -> list[Figure]:
-        return growth(laps)
-
-
-WORKLOADS = (
-    Tree(
-        name="tree",
-        about="{tensors:,} tensors of {size:,} values; {active:,} get a gradient",
-        defaults=Settings(tensors=100_000, size=64, active=256, steps=50),
-    ),
-    TreeScaling(
-        name="tree-scaling",
-        about="tree at {tensors:,} tensors against a hundredth as many",
-        defaults=Settings(tensors=1_000_000, size=64, active=256, steps=200),
-    ),
-    Tree(
-        name="churn",
-        about="{tensors:,} tensors of {size:,} values; {active:,} train, {churn:,} are replaced",
-        timed="step, zero_grad, remove, add",
-        defaults=Settings(tensors=100_000, size=64, active=256, churn=64, steps=40),
-        flags=("tensors", "size", "active", "churn", "steps", "optimizer"),
-        watch_memory=True,
-    ),
+_TREE = Workload(
+    name="tree",
+    about="{tensors:,} tensors of {size:,} values; {active:,} get a gradient",
+    timed="step, zero_grad",
+    defaults=Settings(tensors=100_000, size=64, active=256, steps=50),
+    entries=partial(manager_and_peers, Walker, track_grads=True),
+    footprint=lambda s: (16 * s.tensors, 18 * s.tensors * s.size),
 )
+_SCALING = attrs.evolve(
+    _TREE,
+    name="tree-scaling",
+    about="tree at {tensors:,} tensors against a hundredth as many",
+    defaults=Settings(tensors=1_000_000, size=64, active=256, steps=200),
+    entries=lambda s: small_and_large(
+        LoneWalker, s, max(s.tensors // 100, s.active), track_grads=True
+    ),
+    footprint=lambda s: (6 * s.tensors, 6 * s.tensors * s.size),
+    figures=growth,
+)
+_CHURN = attrs.evolve(
+    _TREE,
+    name="churn",
+    about="{tensors:,} tensors of {size:,} values; {active:,} train, {churn:,} are replaced",
+    timed="step, zero_grad, remove, add",
+    defaults=Settings(tensors=100_000, size=64, active=256, churn=64, steps=40),
+    entries=partial(manager_and_peers, Churner, track_grads=True),
+    watch_memory=True,
+    figures=_by_total_time,
+)
+WORKLOADS = _TREE, _SCALING, _CHURN

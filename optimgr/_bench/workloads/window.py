@@ -4,7 +4,6 @@ Stock torch can only step the whole object, which also moves what lies outside t
 peers are timed, and the values are checked against one stock optimizer for each sampled element.
 """
 
-from collections.abc import Iterator, Mapping
 from functools import partial
 
 import attrs
@@ -12,12 +11,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 import optimgr
-from optimgr._bench.agreement import Comparison
+from optimgr._bench.agreement import Comparison, Touch, train_apart
 from optimgr._bench.data import Stream
 from optimgr._bench.optimizers import Build, managed, peers
-from optimgr._bench.reference import Touch, train_apart
 from optimgr._bench.settings import Settings
-from optimgr._bench.workload import Contender, Entry, Figure, Footprint, Lap, Role, Workload, growth
+from optimgr._bench.workload import Contender, Entry, Figure, Role, Workload, growth
 
 _SAMPLED_PIXELS = 512
 
@@ -40,8 +38,7 @@ class Slicer(Contender):
 
     def run(self) -> None:
         self.look().square().sum().backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        super().run()
 
 
 class StandAlone(Slicer):
@@ -56,7 +53,7 @@ class PartTaker(Slicer):
         super().__init__(settings, partial(managed, settings), scale)
         stream = Stream(settings, "sample")
         self.ys, self.xs = (stream.indices(_SAMPLED_PIXELS, below=self.side) for _ in range(2))
-        self.start = self.sample()
+        self.settings, self.start = settings, self.sample()
         self.touches: list[Touch] = []
 
     def sample(self) -> Tensor:
@@ -72,63 +69,39 @@ class PartTaker(Slicer):
     def look(self) -> Tensor:
         return optimgr.part(self.object)[self.place]
 
-
-@attrs.frozen(kw_only=True)
-class Window(Workload[Slicer]):
-    timed: str = "forward, backward, step, zero_grad"
-    flags: tuple[str, ...] = ("window", "steps", "optimizer")
-
-    def entries(self, settings: Settings) -> list[Entry[Slicer]]:
-        builds = peers(settings)
-        *_, fastest = builds.values()
-        return [
-            Entry("manager", Role.MANAGER, partial(PartTaker, settings, 4)),
-            *(Entry(n, Role.PEER, partial(Slicer, settings, b, 4)) for n, b in builds.items()),
-            Entry("stand-alone", Role.YARDSTICK, partial(StandAlone, settings, fastest, 1)),
-        ]
-
-    def footprint(self, settings: Settings) -> Footprint:
-        return Footprint(0, 18 * 2 * (4 * settings.window) ** 2)
-
-    def compare(self, settings: Settings, contenders: Mapping[str, Slicer]) -> Iterator[Comparison]:
-        for contender in contenders.values():
-            if isinstance(contender, PartTaker):
-                expected = train_apart(settings, contender.start, contender.touches)
-                yield Comparison("stock per sampled pixel", contender.sample(), expected)
-
-    def figures(
-        self, settings: Settings, contenders: Mapping[str, Slicer], laps: Mapping[str, Lap]
-    ) -> list[Figure]:
-        ratio = laps["manager"].median / laps["stand-alone"].median
-        return [Figure("time against a stand-alone tensor of the window's size", ratio)]
+    def checks(self, field: object) -> list[Comparison]:
+        expected = train_apart(self.settings, self.start, self.touches)
+        return [Comparison("stock per sampled pixel", self.sample(), expected)]
 
 
-@attrs.frozen(kw_only=True)
-class WindowScaling(Window):
-    def entries(self, settings: Settings) -> list[Entry[Slicer]]:
-        return [
-            Entry(f"side {n * settings.window:,}", Role.MANAGER, partial(PartTaker, settings, n))
-            for n in (4, 8)
-        ]
-
-    def footprint(self, settings: Settings) -> Footprint:
-        return Footprint(0, 4 * 2 * (4**2 + 8**2) * settings.window**2)
-
-    def figures(
-        self, settings: Settings, contenders: Mapping[str, Slicer], laps: Mapping[str, Lap]
-    ) -> list[Figure]:
-        return growth(laps)
+def _entries(settings: Settings) -> list[Entry]:
+    *_, fastest = (builds := peers(settings)).values()
+    return [
+        Entry("manager", Role.MANAGER, partial(PartTaker, settings, 4)),
+        *(Entry(n, Role.PEER, partial(Slicer, settings, b, 4)) for n, b in builds.items()),
+        Entry("stand-alone", Role.YARDSTICK, partial(StandAlone, settings, fastest, 1)),
+    ]
 
 
-WORKLOADS = (
-    Window(
-        name="window",
-        about="{window:,} x {window:,} x 2 at random places in an object 16 times as large",
-        defaults=Settings(window=1_024, steps=15, warmup=2, optimizer="adam"),
-    ),
-    WindowScaling(
-        name="window-scaling",
-        about="{window:,} x {window:,} x 2 in objects 16 and 64 times as large",
-        defaults=Settings(window=1_024, steps=100, optimizer="adam"),
-    ),
+_AGAINST_ALONE = "time against a stand-alone tensor of the window's size"
+_WINDOW = Workload(
+    name="window",
+    about="{window:,} x {window:,} x 2 at random places in an object 16 times as large",
+    timed="forward, backward, step, zero_grad",
+    defaults=Settings(window=1_024, steps=15, warmup=2, optimizer="adam"),
+    entries=_entries,
+    footprint=lambda settings: (0, 18 * 2 * (4 * settings.window) ** 2),
+    figures=lambda laps, _: [Figure(_AGAINST_ALONE, laps[0].median / laps[-1].median)],
 )
+_SCALING = attrs.evolve(
+    _WINDOW,
+    name="window-scaling",
+    about="{window:,} x {window:,} x 2 in objects 16 and 64 times as large",
+    defaults=Settings(window=1_024, steps=100, optimizer="adam"),
+    entries=lambda s: [
+        Entry(f"side {n * s.window:,}", Role.MANAGER, partial(PartTaker, s, n)) for n in (4, 8)
+    ],
+    footprint=lambda settings: (0, 4 * 2 * (4**2 + 8**2) * settings.window**2),
+    figures=growth,
+)
+WORKLOADS = _WINDOW, _SCALING
