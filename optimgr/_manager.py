@@ -13,7 +13,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
 from optimgr import _collector
-from optimgr._calling import local, verb
 from optimgr._checkpoint import pickling
 from optimgr._checkpoint.hooks import Hooks
 from optimgr._distributed.ranks import Ranks, engine_for
@@ -23,13 +22,13 @@ from optimgr._errors import ConflictError, InvalidTypeError
 from optimgr._formats import MANAGER
 from optimgr._guard import Guard
 from optimgr._kernels.routing import Backends
-from optimgr._native import scaling
+from optimgr._native import optimizers
 from optimgr._native.optimizers import STEPPED, OwnHook, hook_tables
 from optimgr._regions.indexing import Index
 from optimgr._results import CompactionResult, LoadResult, Stats, SyncResult
 from optimgr._schedules import layers
 from optimgr._state.state_store import StateStore
-from optimgr._step import clipping, gradients
+from optimgr._step import gradients, touching
 from optimgr._step.stepper import Stepper
 from optimgr._table.groups import Group
 from optimgr._table.reconciling import follow_groups
@@ -47,7 +46,7 @@ from optimgr._verbs import (
 )
 from optimgr._verbs.placement import GroupRef
 from optimgr._verbs.snapshots import Snapshot
-from optimgr._verbs.spec import Effect
+from optimgr._verbs.spec import Effect, local, verb
 from optimgr._verbs.targets import Target
 from optimgr._wiring import Wiring, is_managed
 
@@ -382,7 +381,7 @@ class OptimizerManager(Optimizer):
         """
         if engine := self._ranks.engine:
             engine.before_reading_gradients()
-        return clipping.clip_grad_norm(self._table, self._store, max_norm, norm_type)
+        return touching.clip_grad_norm(self._table, self._store, max_norm, norm_type)
 
     @local(Effect.LOCAL)
     def attach(self, scheduler: LRScheduler) -> None:
@@ -486,7 +485,7 @@ class OptimizerManager(Optimizer):
     # Being an Optimizer. Other attributes are not forwarded: GradScaler would take a fused
     # optimizer's private flags for the manager's, and apply gradients that are still scaled.
 
-    _step_supports_amp_scaling = property(scaling.unscales_by_itself)
+    _step_supports_amp_scaling = property(optimizers.unscales_by_itself)
 
     @property
     def _opt_called(self) -> bool:

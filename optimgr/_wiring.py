@@ -17,8 +17,8 @@ from optimgr._state.conforming import conform, unparked
 from optimgr._state.state_store import StateStore
 from optimgr._step.stepper import Stepper
 from optimgr._step.touching import refuse_regions
-from optimgr._table.group_state import GroupWatch
 from optimgr._table.groups import METADATA_KEY
+from optimgr._table.options import GroupWatch
 from optimgr._table.reconciling import roster
 from optimgr._table.table import ParamTable
 
@@ -109,7 +109,7 @@ def is_managed(optimizer: Any) -> bool:
 
 def _before_load(_: Optimizer, saved: dict[str, Any]) -> None:
     """The wrapped optimizer's own `load_state_dict` stays torch's. This says what that costs."""
-    from optimgr._checkpoint.metadata import Metadata  # Keeps `import optimgr` light.
+    from optimgr._checkpoint.metadata import Metadata
 
     if METADATA_KEY in saved and Metadata.decode(saved[METADATA_KEY]).clocks:
         warn(

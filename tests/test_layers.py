@@ -8,7 +8,7 @@ LAYERS = [
     ("__init__", "__main__"),
     ("lightning", "_bench"),
     ("_manager", "_detached"),
-    ("_calling", "_wiring", "_distributed"),
+    ("_wiring", "_distributed"),
     ("_checkpoint", "_step"),
     ("_verbs",),
     ("_edit",),

@@ -7,9 +7,9 @@ from torch import nn
 
 from optimgr._checkpoint.metadata import Metadata
 from optimgr._edit.edit import Edit
+from optimgr._edit.storage import regroup, was_regrouped
 from optimgr._table import model as tree
 from optimgr._table.table import ParamTable
-from optimgr._verbs.layers import regroup, was_regrouped
 
 if TYPE_CHECKING:
     from optimgr._checkpoint.fitting import Fit

@@ -21,7 +21,7 @@ from optimgr._state.state_store import StateStore
 from optimgr._table import model as tree
 from optimgr._table.reconciling import roster
 from optimgr._table.table import ParamTable
-from optimgr._verbs import admission
+from optimgr._verbs import membership
 
 
 def load(
@@ -115,5 +115,5 @@ def _begin_those_that_train(table: ParamTable, store: StateStore) -> None:
 
 
 def _set_requires_grad(tensor: Tensor, wanted: bool) -> None:
-    if tensor.requires_grad != wanted and tensor.is_leaf and admission.can_require_grad(tensor):
+    if tensor.requires_grad != wanted and tensor.is_leaf and membership.can_require_grad(tensor):
         tensor.requires_grad_(wanted)

@@ -4,13 +4,13 @@ A parameter's *position* is its place in `param_groups`, counted across all grou
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 import attrs
 import torch
 from torch import Tensor
 
-from optimgr._checkpoint import records
 from optimgr._formats import CHECKPOINT, damaged
 
 
@@ -111,13 +111,13 @@ class Metadata:
             raise ValueError("a GroupNorm has no groups")
 
     def encode(self) -> tuple[int, dict[str, Any]]:
-        return CHECKPOINT.encode(records.to_plain(self))
+        return CHECKPOINT.encode(to_plain(self))
 
     @classmethod
     def decode(cls, encoded: Any) -> "Metadata":
         fields = CHECKPOINT.decode(encoded)
         try:
-            metadata: Metadata = records.from_plain(cls, fields)
+            metadata: Metadata = from_plain(cls, fields)
         except ValueError as error:
             damaged(f"its metadata is invalid ({error})")
         return metadata
@@ -152,3 +152,41 @@ def is_count(value: Any) -> bool:
 def _check_range(indices: list[int], count: int) -> None:
     if indices and not 0 <= min(indices) <= max(indices) < count:
         raise ValueError("an index is out of range")
+
+
+def to_plain(value: Any) -> Any:
+    if attrs.has(type(value)):
+        wanted = attrs.asdict(value, recurse=False, filter=lambda f, v: _is_required(f) or bool(v))
+        return to_plain(wanted)
+    if type(value) is dict:
+        return {key: to_plain(item) for key, item in value.items()}
+    if type(value) is list and value and attrs.has(type(value[0])):
+        return list(map(to_plain, value))
+    return value
+
+
+def from_plain(annotation: Any, value: Any, where: str = "it") -> Any:
+    """`value` as what `annotation` describes. Raises `ValueError` if it is anything else."""
+    container, inside = get_origin(annotation), get_args(annotation)
+    if annotation is Any or (value is None and container is UnionType):
+        return value
+    if container is UnionType:  # Always `X | None`.
+        return from_plain(inside[0], value, where)
+    if attrs.has(annotation):
+        fields = attrs.fields_dict(annotation)
+        given = from_plain(dict, value, where).keys()
+        if odd := [k for k in fields.keys() ^ given if k in given or _is_required(fields[k])]:
+            raise ValueError(f"{where} has lost or gained the fields {sorted(map(str, odd))}")
+        return annotation(**{k: from_plain(fields[k].type, v, repr(k)) for k, v in value.items()})
+    if not isinstance(value, container or annotation):
+        raise ValueError(f"{where} holds a {type(value).__name__}")
+    if container is list and not set(map(type, value)) <= set(inside):
+        return [from_plain(inside[0], item, where) for item in value]
+    if container is dict:
+        keys, items = inside
+        return {from_plain(keys, k, where): from_plain(items, v, where) for k, v in value.items()}
+    return value
+
+
+def _is_required(field: "attrs.Attribute[Any]") -> bool:
+    return field.default is attrs.NOTHING

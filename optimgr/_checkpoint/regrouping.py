@@ -6,8 +6,8 @@ import attrs
 from torch import Tensor
 
 from optimgr._checkpoint.fitting import Fit
+from optimgr._checkpoint.metadata import to_plain
 from optimgr._checkpoint.reading import Checkpoint
-from optimgr._checkpoint.records import to_plain
 from optimgr._copying import cloned
 from optimgr._errors import InvalidValueError
 from optimgr._table.groups import GroupRecord

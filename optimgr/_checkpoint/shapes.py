@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optimgr._edit.storage import resize_in_place
+from optimgr._edit.storage import refit, resize_in_place
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError
 from optimgr._kernels.layout import PLAIN_TYPES
 from optimgr._native.modules import own_parameters
 from optimgr._table import model as tree
-from optimgr._verbs.layers import refit
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 

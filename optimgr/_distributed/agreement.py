@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from optimgr._errors import ConflictError, warn
 from optimgr._native import signals
-from optimgr._native.process_groups import store_of, timeout_of
+from optimgr._native.distributed import store_of, timeout_of
 
 _SAME_CALLS = "Make the same lifecycle calls on every rank, at the same point of training."
 _WARN_AFTER_SECONDS = 20.0

@@ -1,19 +1,134 @@
 """What every engine does with a call: check it, see that all ranks make it, and follow it up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Number
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import attrs
+import numpy as np
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from optimgr._distributed import calls
-from optimgr._distributed.agreement import agree
-from optimgr._distributed.calls import Call
+from optimgr._distributed.agreement import agree, digest
+from optimgr._errors import OptimgrError
 from optimgr._guard import Guard
 from optimgr._step.stepper import Closure
+from optimgr._table import model as tree
+from optimgr._table.groups import METADATA_KEY, Group
 from optimgr._table.table import ParamTable
+from optimgr._verbs import targets
 from optimgr._verbs.snapshots import Snapshot
 from optimgr._verbs.spec import Effect, VerbSpec
+
+_TARGETS = ("target", "old", "new", "p")
+_CHECKPOINTS = ("saved", "state_dict")
+
+
+@attrs.frozen(eq=False)
+class Call:
+    effect: Effect
+    arguments: Mapping[str, Any]
+    tensors: list[Tensor]  # All that its targets name.
+    facts: list[str]
+
+
+def read(table: ParamTable, spec: VerbSpec, arguments: dict[str, Any]) -> Call:
+    """Iterators among the targets are replaced by lists, so that the verb can read them again."""
+    names, tensors, facts = _names(table), [], []
+    for holder, key in _places(arguments):
+        if key not in _TARGETS and key != "params":
+            facts += _facts(key, holder[key])
+            continue
+        holder[key] = _rereadable(holder[key])
+        try:
+            selection = targets.select(table, holder[key], naming=key in ("new", "params"))
+        except OptimgrError as refusal:  # The verb will raise it, once all ranks are known to.
+            facts.append(f"{key} refused ({refusal})")
+            continue
+        tensors += selection.tensors
+        named = [
+            f"{key} {_name(names.get(i) or selection.given.get(i), tensor)}"
+            for i, tensor in selection.found.items()
+        ]
+        facts += named if spec.ordered else sorted(named)
+    return Call(spec.effect, arguments, tensors, facts)
+
+
+def _places(arguments: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    for key, value in list(arguments.items()):
+        if key in ("options", "param_group") and isinstance(value, dict):
+            yield from ((value, inner) for inner in sorted(value, key=str))
+        elif key not in ("self", "snapshot"):
+            yield arguments, key
+
+
+def _rereadable(target: Any) -> Any:
+    if isinstance(target, Iterator) or type(target) is list:
+        return list(map(_rereadable, target))
+    return tuple(map(_rereadable, target)) if type(target) is tuple else target
+
+
+def _names(table: ParamTable) -> dict[int, str]:
+    names = {id(table.tensors[s]): table.fallback_name(s) for s in table.everything()}
+    if table.model is not None:
+        names |= {id(p): name for name, p in reversed(list(tree.parameters(table.model)))}
+    return names
+
+
+def _name(name: str | None, tensor: Tensor) -> str:
+    shape = "no shape" if torch.nn.parameter.is_lazy(tensor) else f"shape {tuple(tensor.shape)}"
+    return f"{name!r} of {shape}" if name else f"a new tensor of {shape}"
+
+
+def _facts(key: str, value: Any) -> list[str]:
+    if key == "values" and isinstance(value, Tensor):  # Only those of rank 0 count.
+        return [f"values of shape {tuple(value.shape)}"]
+    if key in _CHECKPOINTS and isinstance(value, Mapping):
+        return _checkpoint_facts(value)
+    return [f"{key}={_spelled(value)}"]
+
+
+def _checkpoint_facts(saved: Mapping[str, Any]) -> list[str]:
+    """Groups and step counts, which tell checkpoints apart without a look at all their state."""
+    groups, state = saved.get("param_groups"), saved.get("state", {})
+    if not (isinstance(groups, list | tuple) and isinstance(state, Mapping)):
+        return ["a damaged checkpoint"]
+    facts = [
+        f"{key}={_spelled(value)} in group {position}"
+        for position, group in enumerate(groups)
+        if isinstance(group, Mapping)
+        for key, value in group.items()
+        if key != METADATA_KEY
+    ]
+    facts += [
+        f"step={_spelled(entry.get('step'))} for parameter {key}"
+        for key, entry in state.items()
+        if isinstance(entry, Mapping) and not isinstance(key, Tensor)
+    ]
+    return sorted(facts)
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, Group):
+        return repr(value.name)
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Tensor):
+        if value.numel() <= 8:
+            return repr(value.tolist())
+        data = value.detach().cpu().contiguous().view(torch.uint8).numpy().tobytes()
+        return f"<{value.numel():,} values, checksum {digest(data)}>"
+    if isinstance(value, list | tuple):
+        text = f"[{', '.join(map(_spelled, value))}]"
+        return (
+            text if len(text) <= 80 else f"<{len(value):,} items, checksum {digest(text.encode())}>"
+        )
+    if value is None or value is ... or isinstance(value, Number | str | slice | range):
+        return repr(value)
+    return getattr(value, "__qualname__", type(value).__name__)  # Its repr may hold an address.
+
 
 T = TypeVar("T")
 
@@ -31,7 +146,7 @@ class Lockstep:
         if not dist.is_initialized():  # The run is over, and this process goes on alone.
             return act()
         self._prepare()
-        call = calls.read(self._table, spec, arguments)
+        call = read(self._table, spec, arguments)
         facts = [*call.facts, *self._progress()]
         if isinstance(snapshot := arguments.get("snapshot"), Snapshot):
             facts.append(f"{snapshot!r} ({self._taken.get(snapshot, 'by another manager')})")

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from optimgr._errors import ConflictError, warn
-from optimgr._native import fsdp
+from optimgr._native import distributed
 from optimgr._table.table import ParamTable
 from optimgr._verbs.spec import Effect, VerbSpec
 
@@ -74,7 +74,7 @@ def engine_for(table: ParamTable, model: nn.Module | None) -> "Lockstep | None":
     modules = list(model.modules()) if model is not None else []
     _check_served(table.optimizer, modules)
     wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
-    if model is not None and any(map(fsdp.is_sharded, modules)):
+    if model is not None and any(map(distributed.is_sharded, modules)):
         if wrappers:
             raise ConflictError(
                 "This model holds both DistributedDataParallel and fully_shard modules. Give "
@@ -94,7 +94,7 @@ def _check_served(optimizer: Optimizer, modules: list[nn.Module]) -> None:
         )
     kinds = {cls.__name__ for kind in set(map(type, modules)) for cls in kind.__mro__}
     tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
-    if "FullyShardedDataParallel" in kinds or any(map(fsdp.is_flattened, tensors)):
+    if "FullyShardedDataParallel" in kinds or any(map(distributed.is_flattened, tensors)):
         raise ConflictError(
             "FullyShardedDataParallel (FSDP1) joins parameters into flat ones, whose members "
             "cannot come, go or freeze on their own. Use fully_shard (FSDP2) instead."

@@ -7,15 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from optimgr._distributed.calls import Call
-from optimgr._distributed.lockstep import Lockstep
+from optimgr._distributed.lockstep import Call, Lockstep
 from optimgr._errors import ConflictError
-from optimgr._native import fsdp
+from optimgr._native import distributed
 from optimgr._regions import parts
 from optimgr._table import model as tree
 from optimgr._table.reconciling import roster
 from optimgr._table.table import ParamTable
-from optimgr._verbs import admission
+from optimgr._verbs import membership
 from optimgr._verbs.spec import Effect
 
 T = TypeVar("T")
@@ -32,7 +31,9 @@ _NO_REGIONS = (
 
 class Sharded(Lockstep):
     def __init__(self, table: ParamTable, model: nn.Module) -> None:
-        shards: list[Any] = [shard for unit in fsdp.of(model) for shard in fsdp.shards(unit)]
+        shards: list[Any] = [
+            shard for unit in distributed.of(model) for shard in distributed.shards(unit)
+        ]
         super().__init__(table, shards[0].device_mesh.get_all_groups() if shards else [])
         self._model = model
         self._known = set(shards)
@@ -44,15 +45,15 @@ class Sharded(Lockstep):
             raise ConflictError(_NO_REGIONS)
 
     def look(self, act: Callable[[], T]) -> T:
-        with fsdp.showing_shards(self._model):
+        with distributed.showing_shards(self._model):
             return super().look(act)
 
     def note_restriction(self) -> None:
         raise ConflictError(_NO_REGIONS)
 
     def _prepare(self) -> None:
-        found = fsdp.of(self._model)
-        if any(map(fsdp.is_running, found)):
+        found = distributed.of(self._model)
+        if any(map(distributed.is_running, found)):
             raise ConflictError(
                 "fully_shard has gathered parameters for a pass that is still running. Make "
                 "lifecycle calls outside forward() and backward()."
@@ -71,7 +72,7 @@ class Sharded(Lockstep):
             candidates = [p for _, p in tree.parameters(self._model) if id(p) not in outsiders]
         for tensor in candidates:
             new = not (slot := table.slot_of(tensor)) or slot in table.arrivals
-            if new and admission.can_train(tensor) and not hasattr(tensor, "device_mesh"):
+            if new and membership.can_train(tensor) and not hasattr(tensor, "device_mesh"):
                 raise ConflictError(
                     f"Cannot train {table.describe(tensor)}: it is not sharded, so nothing "
                     "would average its gradient over the ranks. Put it in a module, call "
@@ -79,8 +80,8 @@ class Sharded(Lockstep):
                 )
 
     def _adapt_to(self, call: Call) -> None:
-        for unit in fsdp.of(self._model):
-            fsdp.refresh_dtypes(unit)
+        for unit in distributed.of(self._model):
+            distributed.refresh_dtypes(unit)
         tensors = [p for p in roster(self._table)[1] if hasattr(p, "device_mesh")]
         for tensor in tensors:
             if tensor not in self._known:

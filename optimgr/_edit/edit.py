@@ -20,9 +20,9 @@ from optimgr._schedules import Share
 from optimgr._state import entries, memory
 from optimgr._state.param_state import ParamState
 from optimgr._state.state_store import StateStore
-from optimgr._table import group_state
 from optimgr._table.groups import GroupRecord
 from optimgr._table.holds import Layers
+from optimgr._table.options import copy_keys
 from optimgr._table.table import ParamTable
 
 _Call = tuple[Callable[..., object], tuple[Any, ...]]
@@ -195,7 +195,7 @@ class Edit:
     def put_group_state(self, record: GroupRecord, options: Mapping[str, Any]) -> None:
         keys = self._table.groups.state_keys
         state = cloned({key: options[key] for key in keys if key in options})
-        self.then(group_state.write, keys, state, record.options)
+        self.then(copy_keys, keys, state, record.options)
 
     def _expect(self, tensors: list[Tensor]) -> None:
         """For those that are to get a slot, which one that was just unlisted must first give up."""

@@ -1,12 +1,15 @@
-"""Giving a tensor other values, or another size, while it stays the same object."""
+"""Giving a tensor other values or another size in place, and keeping its layer true to that."""
 
+import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from optimgr._errors import ConflictError
+from optimgr._errors import ConflictError, warn
 from optimgr._kernels.layout import require_memory
+from optimgr._native.modules import NormLayer
+from optimgr._state.param_state import Splice
 
 
 def resize_in_place(tensor: Tensor, values: Tensor) -> None:
@@ -42,3 +45,79 @@ def _refuse(_: object) -> None:
         "This loss was computed before one of its parameters was resized. Call backward() before "
         "grow() or prune(), or compute the loss again."
     )
+
+
+_CONVOLUTIONS = (
+    nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
+)
+_FRESH_STATISTICS = {"running_mean": 0.0, "running_var": 1.0}
+_REGROUPED = "_optimgr_regrouped"
+
+
+def refit(module: nn.Module) -> None:
+    """Set the size attributes of one of torch's layers from the shape that its weight has now."""
+    weight = getattr(module, "weight", None)
+    if weight is None and isinstance(module, NormLayer):
+        weight = module.running_mean
+    if not isinstance(weight, Tensor):
+        return
+    shape = tuple(weight.shape)
+    if isinstance(module, nn.Linear):
+        module.out_features, module.in_features = shape
+    elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        module.num_embeddings, module.embedding_dim = shape
+    elif isinstance(module, _CONVOLUTIONS):
+        if 1 < module.groups == module.in_channels == module.out_channels and shape[1] == 1:
+            module.groups = shape[0]  # Depthwise: one group for each channel.
+        if shape[0] % module.groups:
+            warn(
+                f"A {type(module).__name__} now has {shape[0]} filters, which do not divide into "
+                f"its {module.groups} groups, so it cannot run. Keep as many in each group."
+            )
+        sizes = shape[0], shape[1] * module.groups
+        module.in_channels, module.out_channels = sizes if module.transposed else sizes[::-1]
+        module.kernel_size = shape[2:]
+    elif isinstance(module, NormLayer):
+        module.num_features = shape[0]
+    elif isinstance(module, nn.PReLU):
+        module.num_parameters = shape[0]
+    elif isinstance(module, nn.GroupNorm):
+        module.num_channels = channels = shape[0]
+        if channels % module.num_groups:
+            before = module.num_groups
+            regroup(module, math.gcd(before, channels))
+            warn(
+                f"A GroupNorm now has {channels} channels, which do not divide into its {before} "
+                f"groups, so it takes {module.num_groups}. That changes what it computes. To avoid "
+                "it, keep as many channels in each group."
+            )
+    elif isinstance(module, nn.LayerNorm | nn.RMSNorm):
+        module.normalized_shape = shape
+
+
+def regroup(layer: nn.GroupNorm, groups: int) -> None:
+    vars(layer).update({"num_groups": groups, _REGROUPED: True})
+
+
+def was_regrouped(layer: nn.GroupNorm) -> bool:
+    return _REGROUPED in vars(layer)
+
+
+def spliced_statistics(module: nn.Module, splice: Splice) -> list[tuple[Tensor, Tensor]]:
+    """Each running statistic of a layer whose weight is being resized, with its new values."""
+    if not isinstance(module, NormLayer):
+        return []
+    return [
+        (buffer, splice.apply(buffer, fresh, inherit=True))
+        for name, fresh in _FRESH_STATISTICS.items()
+        if (buffer := getattr(module, name)) is not None and len(buffer) == splice.size
+    ]
+
+
+def move_padding(module: nn.Module, splice: Splice) -> None:
+    """An embedding's padding row keeps its role at its new position, unless it was pruned."""
+    if not isinstance(module, nn.Embedding | nn.EmbeddingBag) or module.padding_idx is None:
+        return
+    if splice.dim == 0 and splice.kept is not None:
+        positions = (splice.kept == module.padding_idx).nonzero()
+        module.padding_idx = int(positions[0]) if len(positions) else None

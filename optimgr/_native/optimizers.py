@@ -1,13 +1,16 @@
-"""An optimizer's hooks, and the marks that schedulers leave on it."""
+"""An optimizer's hooks, the marks that schedulers leave on it, and GradScaler's question to it."""
 
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import dropwhile
 from typing import Any
 
+import torch
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from optimgr._native import private
@@ -93,3 +96,28 @@ def hook_tables(*calls: str) -> dict[str, OrderedDict[int, Hook]]:
 def registered_hooks(optimizer: Optimizer, kind: str) -> list[Hook]:
     """The hooks of one `kind`, such as `"state_dict_pre"`."""
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks", {}).values())
+
+
+def unscales_by_itself(manager: Optimizer) -> bool:
+    """The getter of `_step_supports_amp_scaling`. It must be called by the asker directly.
+
+    A scaler asserts that it has checked some gradient for overflow, and with everything frozen
+    there is none. This is the first thing that it asks of an optimizer, so the missing check is
+    filed here. It hands itself over only by a deprecated keyword, and is read off the asking frame
+    instead. Should that stop working, its assertion is all that returns.
+    """
+    asker = sys._getframe(1)
+    if asker.f_code.co_name == "step" and isinstance(
+        scaler := asker.f_locals.get("self"), GradScaler
+    ):
+        with suppress(AttributeError, KeyError):
+            _check_for_overflow(scaler, manager)
+    return False
+
+
+def _check_for_overflow(scaler: GradScaler, manager: Optimizer) -> None:
+    record = scaler._per_optimizer_states[id(manager)]
+    if record["stage"].name == "READY":
+        scaler.unscale_(manager)  # What the scaler would do next.
+    if not record["found_inf_per_device"] and (scale := scaler._scale) is not None:
+        record["found_inf_per_device"] = {scale.device: torch.zeros_like(scale)}

@@ -6,8 +6,7 @@ from typing import Any
 from torch import optim
 
 from optimgr._errors import InvalidTypeError, InvalidValueError
-from optimgr._optimizers.options import KernelOptions
-from optimgr._optimizers.rule import Plane, Rule
+from optimgr._optimizers.rule import KernelOptions, Plane, Rule
 
 _RULES: dict[type, Rule] = {}
 

@@ -9,10 +9,9 @@ from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
 from torch.optim.swa_utils import SWALR
 
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError, warn
+from optimgr._schedules.forecast import steps_taken
 from optimgr._schedules.joining import follow, join
-from optimgr._schedules.lists import Column, Kind, columns_of
-from optimgr._schedules.nesting import family, layers
-from optimgr._schedules.rehearsal import steps_taken
+from optimgr._schedules.lists import Column, Kind, columns_of, family, layers
 from optimgr._schedules.share import SCHEDULER_KEYS, Group, Rate, Share, options_of, unshared
 
 _WRITERS: dict[str, tuple[type[LRScheduler], ...]] = {

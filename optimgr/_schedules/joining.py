@@ -6,8 +6,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 
 from optimgr._schedules.forecast import forecast
-from optimgr._schedules.lists import Column, Kind
-from optimgr._schedules.nesting import family
+from optimgr._schedules.lists import Column, Kind, family
 from optimgr._schedules.share import (
     SCHEDULER_KEYS,
     Group,

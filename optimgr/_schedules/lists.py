@@ -1,14 +1,46 @@
-"""The lists in which schedulers keep one entry per group."""
+"""Finding schedulers inside each other, and the lists in which they keep one entry per group."""
 
 import enum
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
 from torch.optim.lr_scheduler import LRScheduler
 
 from optimgr._native.schedulers import PRESENT_RATES
+
+
+def layers(outer: object, attribute: str) -> Iterator[object]:
+    """`outer`, then what it wraps under `attribute`, and so on inwards."""
+    seen = set()
+    while outer is not None and id(outer) not in seen:
+        seen.add(id(outer))
+        yield outer
+        outer = getattr(outer, attribute, None)
+
+
+def children(scheduler: LRScheduler) -> Iterator[LRScheduler]:
+    """The schedulers that this one holds, under whatever name a third party gave them."""
+    for value in vars(scheduler).values():
+        held = value if isinstance(value, list | tuple) else [value]
+        yield from (child for child in held if isinstance(child, LRScheduler))
+
+
+def family(roots: Iterable[LRScheduler]) -> list[LRScheduler]:
+    """`roots` and all that is nested in them, each once, parents first."""
+    found: dict[int, LRScheduler] = {}
+
+    def visit(scheduler: LRScheduler) -> None:
+        if id(scheduler) not in found:
+            found[id(scheduler)] = scheduler
+            for child in children(scheduler):
+                visit(child)
+
+    for root in roots:
+        visit(root)
+    return list(found.values())
+
 
 _TORCH_LISTS = frozenset(
     {"base_lrs", "max_lrs", "min_lrs", "base_momentums", "max_momentums", "lr_lambdas"}

@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from optimgr._columns import Ints
 from optimgr._errors import ConflictError
 from optimgr._kernels.layout import require_memory
 from optimgr._kernels.tables import COUNT, FRESH, STATE, STEP
-from optimgr._native.tensors import increment_versions
+from optimgr._native.tensors import add_to_each, increment_versions, version_of
 from optimgr._optimizers.rule import Entry
-from optimgr._state import counting, entries
+from optimgr._state import entries
 from optimgr._state.packing import HAS
 from optimgr._state.state_store import StateStore
 
@@ -46,7 +47,7 @@ class Binding:
         if self._loose:
             increment_versions(self._planes)
             if store.table.rule.counts_steps:
-                counting.tick(list(map(store.entry, self._loose)), self._counts)
+                tick(list(map(store.entry, self._loose)), self._counts)
 
     def cancel(self) -> None:
         """It does nothing after `commit`."""
@@ -66,7 +67,7 @@ class Binding:
         if changes:
             planes = [{**held[i], **changes.get(listed[i], {})}[key] for i, key in places]
             addresses[:] = [plane.data_ptr() for plane in planes]
-        taken = counting.steps_in if rule.counts_steps else rule.steps_taken
+        taken = steps_in if rule.counts_steps else rule.steps_taken
         self._planes, self._counts = planes, [taken(entry) + 1 for entry in held]
         spans[STATE:COUNT, at], spans[STEP, at] = 0, self._counts
         spans[STATE + rows, at[owners]] = addresses
@@ -102,3 +103,26 @@ def _sort_out(store: StateStore, slots: Ints, needed: Ints, spans: Ints) -> tupl
     held = planes[slots[waiting]]
     fresh &= held == 0
     return waiting[fresh], waiting[~fresh & (needed[waiting] & ~held != 0)]
+
+
+_written = WeakTensorKeyDictionary()
+
+
+def steps_in(entry: Entry) -> int:
+    step = entry.get("step", 0)
+    if isinstance(step, Tensor) and not step.is_cpu:
+        version, count = _written.get(step, (None, 0))
+        if version and version == version_of(step):
+            return int(count)
+    return int(step)
+
+
+def tick(entries: list[Entry], counts: list[int]) -> None:
+    """Add one to each entry's count, which makes it the matching one of `counts`."""
+    if tensors := [entry["step"] for entry in entries if isinstance(entry["step"], Tensor)]:
+        add_to_each(tensors, 1)
+    for entry, count in zip(entries, counts, strict=True):
+        if not isinstance(step := entry["step"], Tensor):
+            entry["step"] += 1
+        elif not step.is_cpu:
+            _written[step] = version_of(step), count

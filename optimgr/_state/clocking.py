@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from optimgr._arena.chunks import move_to_huge_pages
 from optimgr._copying import tensors_in
 from optimgr._kernels.layout import is_one_stretch
-from optimgr._kernels.memory import move_to_huge_pages
 from optimgr._optimizers.rule import Entry
 from optimgr._regions.geometry import Region
 from optimgr._state.clocks import Clocks

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optimgr._arena.chunks import on_huge_pages
 from optimgr._kernels.layout import Layout, require_memory
-from optimgr._kernels.memory import on_huge_pages
-from optimgr._optimizers.options import Group
-from optimgr._optimizers.rule import Entry, Rule, new_step
+from optimgr._optimizers.rule import Entry, Group, Rule, new_step
 
 
 def missing(

@@ -16,8 +16,7 @@ from optimgr._guard import Guard
 from optimgr._kernels.layout import Layout
 from optimgr._kernels.routing import Backends
 from optimgr._native.tensors import is_unobserved
-from optimgr._optimizers.options import Group
-from optimgr._optimizers.rule import Entry
+from optimgr._optimizers.rule import Entry, Group
 from optimgr._regions import coverage
 from optimgr._state import entries
 from optimgr._state.clocks import Clocks

@@ -12,8 +12,8 @@ from optimgr._columns import Ints, split_by
 from optimgr._guard import Admits, Guard
 from optimgr._native.optimizers import step_hooks_wrapped, step_without_hooks
 from optimgr._state.state_store import StateStore
-from optimgr._table.group_state import GroupWatch
 from optimgr._table.groups import MEMBER_KEYS
+from optimgr._table.options import GroupWatch
 from optimgr._table.table import ParamTable
 
 

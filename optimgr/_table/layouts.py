@@ -6,8 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from optimgr._columns import Columns, Ints, column
-from optimgr._kernels import signatures
-from optimgr._kernels.layout import Layout, has_memory, is_lazy_view
+from optimgr._kernels.layout import WIDTH, Layout, has_memory, is_lazy_view, signature
 from optimgr._kernels.tables import Lane
 
 
@@ -15,7 +14,7 @@ class Layouts(Columns):
     nbytes = column(np.int64)
     count = column(np.int64)  # Real numbers.
     lane = column(np.int64)  # An index into `lanes`.
-    signature = column(np.int64, signatures.WIDTH)
+    signature = column(np.int64, WIDTH)
     # A conjugated view keeps its strides, and so can a negated view of one element.
     may_be_lazy = column(np.bool_)
 
@@ -37,7 +36,7 @@ class Layouts(Columns):
         self.nbytes[index], self.lane[index] = layout.nbytes, self.lanes.index(lane)
         if lane is not None:
             self.count[index] = layout.nbytes // lane.dtype.itemsize
-            self.signature[index] = signatures.signature(layout)
+            self.signature[index] = signature(layout)
             self.may_be_lazy[index] = layout.dtype.is_complex or self.count[index] == 1
         self._ids[layout], self._layouts[index] = index, layout
         return index

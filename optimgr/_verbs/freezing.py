@@ -1,6 +1,7 @@
 """Freezing, thawing and resetting whole tensors."""
 
 from itertools import compress
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -12,7 +13,7 @@ from optimgr._native.modules import NormLayer, peel
 from optimgr._table import model as tree
 from optimgr._table.reconciling import slots_of
 from optimgr._table.table import ParamTable
-from optimgr._verbs import admission, membership, targets
+from optimgr._verbs import membership, targets
 from optimgr._verbs.placement import GroupRef, Options, Placement
 from optimgr._verbs.targets import Selection, Target
 
@@ -23,9 +24,8 @@ def freeze(table: ParamTable, edit: Edit, target: Target, state: str, hold_stats
     check_state_choice(state)
     selection = targets.select(table, target)
     _freeze(table, edit, targets.managed(table, selection), state)
-    covered = targets.covered_modules(table.model, selection)
-    norms: list[nn.Module] = [layer for layer in covered if isinstance(layer, NormLayer)]
-    edit.hold({layer: covered[layer] for layer in norms}, hold_stats)
+    covered = targets.covered_modules(table.model, selection).items()
+    edit.hold({layer: up for layer, up in covered if isinstance(layer, NormLayer)}, hold_stats)
 
 
 def freeze_others(
@@ -36,7 +36,7 @@ def freeze_others(
     _freeze(table, edit, np.setdiff1d(table.everything(), spared), state)
     if table.model is None:
         return
-    covered, layers = targets.covered_modules(table.model, selection), {}
+    covered, layers = targets.covered_modules(table.model, selection), dict[nn.Module, Any]()
     root: dict[nn.Module, nn.Module | None] = {peel(table.model): None}
     for layer, parent in (root | tree.parents_within(table.model)).items():
         if isinstance(layer, NormLayer) and layer not in covered:
@@ -57,8 +57,8 @@ def thaw(
     new, slots = list(compress(tensors, (slots == 0).tolist())), slots[slots != 0]
     if tensors:
         table.rule.refuse_if_coupled("freeze or thaw")
-    admission.check_trainable(table, tensors)
-    for tensor in (tensor for tensor in tensors if not admission.can_require_grad(tensor)):
+    membership.check_trainable(table, tensors)
+    for tensor in (tensor for tensor in tensors if not membership.can_require_grad(tensor)):
         raise InvalidValueError(
             f"Cannot thaw {table.describe(tensor)}, which was made in inference mode. Put a clone "
             "in its place."
@@ -85,7 +85,7 @@ def thawable(table: ParamTable, target: "Target | None") -> Selection:
     selection.found = {
         key: tensor
         for key, tensor in selection.found.items()
-        if admission.can_train(tensor) or not (target is None or key in inside)
+        if membership.can_train(tensor) or not (target is None or key in inside)
     }
     if target is None:
         selection.modules += table.holds.layers().items()

@@ -1,10 +1,11 @@
-"""Adding, removing and moving."""
+"""Adding, removing and moving, and which tensors may be trained at all."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import compress
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.optim.optimizer import required
 
@@ -14,9 +15,9 @@ from optimgr._errors import InvalidTypeError, InvalidValueError
 from optimgr._schedules import SCHEDULER_KEYS
 from optimgr._table import options as opts
 from optimgr._table.groups import MEMBER_KEYS, Group, GroupRecord
-from optimgr._table.reconciling import follow_groups, slots_of
+from optimgr._table.reconciling import check_initialised, follow_groups, slots_of
 from optimgr._table.table import ParamTable
-from optimgr._verbs import admission, targets
+from optimgr._verbs import targets
 from optimgr._verbs.placement import GroupRef, Options, Placement
 from optimgr._verbs.targets import Target
 
@@ -35,7 +36,7 @@ def add(
     if not new:
         return table.record_of(int(slots[0])).handle if tensors else None
     table.rule.refuse_if_coupled("take more")
-    admission.check_trainable(table, new)
+    check_trainable(table, new)
     take_in(edit, placement, record, new, selection.given)
     return record.handle
 
@@ -53,7 +54,7 @@ def add_param_group(table: ParamTable, edit: Edit, param_group: dict[str, Any]) 
         selection.given.update(zip(selection.found, param_group["param_names"], strict=False))
     for slot in filter(None, slots_of(table, tensors).tolist()):
         raise InvalidValueError(_already_managed(table, slot))
-    admission.check_trainable(table, tensors)
+    check_trainable(table, tensors)
     given = {key: value for key, value in param_group.items() if key not in (*MEMBER_KEYS, "name")}
     opts.check_known(table, given.keys() - SCHEDULER_KEYS, allow_extras=True)
     start = {**opts.own_options(defaults, defaults), **given}
@@ -125,3 +126,34 @@ def _already_managed(table: ParamTable, slot: int) -> str:
         f"{table.describe(table.tensors[slot])} is already managed, in group "
         f"{table.record_of(slot).name!r}. To change its group or options, call move()."
     )
+
+
+def can_train(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def can_require_grad(tensor: Tensor) -> bool:
+    """torch refuses to switch it on for one that was made in inference mode."""
+    made_there = tensor.is_inference() and not torch.is_inference_mode_enabled()
+    return tensor.requires_grad or (can_train(tensor) and not made_there)
+
+
+def check_trainable(table: ParamTable, tensors: Iterable[Tensor]) -> None:
+    rule = table.rule
+    for tensor in tensors:
+        check_initialised(table, tensor)
+        if not can_train(tensor):
+            raise InvalidTypeError(
+                f"Cannot train {table.describe(tensor)}: its dtype is {tensor.dtype}, which has no "
+                "gradient. Leave it out, or convert it to a floating-point dtype."
+            )
+        if not (tensor.is_leaf or table.optimizer.defaults.get("differentiable")):
+            raise InvalidValueError(
+                f"Cannot train {table.describe(tensor)}: it is the result of an operation, not a "
+                "leaf. Pass the parameter it came from, or wrap it in nn.Parameter."
+            )
+        if rule.only_matrices and tensor.ndim != 2:
+            raise InvalidValueError(
+                f"{rule.name} trains only matrices, and {table.describe(tensor)} is none. Give it "
+                "to another optimizer."
+            )

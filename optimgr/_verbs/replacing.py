@@ -10,13 +10,12 @@ from optimgr._errors import InvalidValueError
 from optimgr._kernels.layout import Layout
 from optimgr._native.modules import NormLayer, own_parameters
 from optimgr._regions.indexing import Index
-from optimgr._state.param_state import ParamState
-from optimgr._state.splice import Splice
+from optimgr._state.param_state import ParamState, Splice
 from optimgr._state.state_store import StateStore
 from optimgr._table import model as tree
 from optimgr._table.names import SEARCH_LIMIT
 from optimgr._table.table import ParamTable
-from optimgr._verbs import admission, membership, resizing, targets
+from optimgr._verbs import membership, resizing, targets
 from optimgr._verbs.placement import Placement
 from optimgr._verbs.targets import Selection, Target
 
@@ -42,7 +41,7 @@ def replace(
             f"{table.describe(tensor)} is already managed, so it cannot replace another "
             "parameter. Call remove() on the old one instead."
         )
-    admission.check_trainable(table, arrivals.values())
+    membership.check_trainable(table, arrivals.values())
     if table.holds:
         edit.hold(targets.covered_modules(table.model, leaving), held=False)
     for before, after in _pairs(leaving, coming):

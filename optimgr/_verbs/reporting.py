@@ -10,7 +10,7 @@ from optimgr._columns import Ints, split_by
 from optimgr._errors import InvalidValueError
 from optimgr._kernels.layout import Layout
 from optimgr._kernels.routing import Backends
-from optimgr._optimizers.options import obstacle
+from optimgr._optimizers.rule import obstacle
 from optimgr._results import BackendShare, CompactionResult, Stats
 from optimgr._state import memory
 from optimgr._state.state_store import StateStore

@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from optimgr._edit import storage
 from optimgr._edit.edit import Edit
 from optimgr._edit.storage import check_writable, resize_in_place
 from optimgr._errors import InvalidTypeError, InvalidValueError, OutOfRangeError, warn
 from optimgr._native.modules import own_parameters
 from optimgr._regions.indexing import positions_along
 from optimgr._state.conforming import conform
-from optimgr._state.param_state import ParamState
-from optimgr._state.splice import Splice
+from optimgr._state.param_state import ParamState, Splice
 from optimgr._state.state_store import StateStore
 from optimgr._table import model as tree
 from optimgr._table.table import ParamTable
-from optimgr._verbs import layers, regions, targets
+from optimgr._verbs import regions, targets
 from optimgr._verbs.targets import Selection, Target
 
 
@@ -129,11 +129,11 @@ def _resize(
         pending = before.pending and before.pending.spliced(splice, tensor, values)
         edit.put(slot, attrs.evolve(state, pending=pending), values)
     for layer, splice in _owners(table, selection, splices).items():
-        for buffer, values in layers.spliced_statistics(layer, splice):
+        for buffer, values in storage.spliced_statistics(layer, splice):
             check_writable(buffer, table.describe, resizing=True)
             edit.then(resize_in_place, buffer, values)
-        edit.then(layers.refit, layer)
-        edit.then(layers.move_padding, layer, splice)
+        edit.then(storage.refit, layer)
+        edit.then(storage.move_padding, layer, splice)
 
 
 def _owners(

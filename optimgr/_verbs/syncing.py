@@ -12,7 +12,7 @@ from optimgr._state.state_store import StateStore
 from optimgr._table import model as tree
 from optimgr._table.reconciling import roster
 from optimgr._table.table import ParamTable
-from optimgr._verbs import admission, membership, replacing
+from optimgr._verbs import membership, replacing
 from optimgr._verbs.placement import Placement
 
 
@@ -27,9 +27,9 @@ def sync(table: ParamTable, store: StateStore, edit: Edit, keep_state: bool) -> 
         for tensor in present.values()
         if (key := id(tensor)) not in known
         and key not in names.outsiders
-        and admission.can_train(tensor)
+        and membership.can_train(tensor)
     }
-    admission.check_trainable(table, newcomers.values())
+    membership.check_trainable(table, newcomers.values())
 
     heirs, left = {}, []
     for slot in earlier:

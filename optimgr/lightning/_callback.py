@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from optimgr._distributed.ddp.replica import Replica
 from optimgr._errors import ConflictError
 from optimgr._manager import OptimizerManager
-from optimgr.lightning import _metrics, _modes, _shapes, _strategies
+from optimgr.lightning import _metrics, _modes, _takeover
 from optimgr.lightning._plan import Plan
 from optimgr.lightning._plateaus import Plateaus
 from optimgr.lightning._rehearsal import rehearse
@@ -83,7 +83,7 @@ class OptimizerManagerCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            _strategies.check_served(trainer.strategy)
+            _takeover.check_served(trainer.strategy)
             if self._takeover is not None and self._takeover.module is pl_module:
                 self._takeover.undo()
             self._takeover, self._held_before_validation = None, None
@@ -91,7 +91,7 @@ class OptimizerManagerCallback(Callback):
             self._plateaus = Plateaus()
             # First, so that every other callback finds the managers in place and the plan current.
             trainer.callbacks = [self, *(c for c in trainer.callbacks if c is not self)]  # type: ignore[attr-defined]
-        self._shape_hook = _shapes.expect_resized_weights(pl_module)
+        self._shape_hook = _takeover.expect_resized_weights(pl_module)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._remove_shape_hook()

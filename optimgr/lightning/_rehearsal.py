@@ -1,14 +1,26 @@
-"""Checking a whole plan by running it on blank managers, with the verbs' own refusals."""
+"""Checking a whole plan by running it on blank managers, with the verbs' own refusals.
+
+Those have the same names, shapes, groups and options, but no values or state. They share nothing
+that a verb writes to, and run none of the user's code: a model or an optimizer of the user's own
+may be too large to copy, or reach back to the original.
+"""
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
 
 from optimgr._errors import OptimgrError
 from optimgr._manager import OptimizerManager
-from optimgr.lightning._blanks import blank_copies
+from optimgr._native.modules import bare_module, children, own_parameters, peel
+from optimgr._optimizers.known import register_optimizer
+from optimgr._table import options as opts
+from optimgr._table.table import ParamTable
 from optimgr.lightning._entries import CLOCKS, Entry
 from optimgr.lightning._plan import clocks_of
 
@@ -59,3 +71,74 @@ def _steps_per_epoch(trainer: Trainer) -> int | None:
     length = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
     # A run that is resumed with another batch size has had epochs of another length.
     return length if 0 <= trainer.global_step - trainer.current_epoch * length <= length else None
+
+
+def blank_copies(managers: Sequence[OptimizerManager]) -> list[OptimizerManager]:
+    copier = _Copier()
+    return [copier.manager(manager) for manager in managers]
+
+
+class _Copier:
+    """Copies each tensor and module once, so that what is shared stays shared."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[Tensor, nn.Parameter] = {}
+        self._modules: dict[nn.Module, nn.Module] = {}
+
+    def manager(self, source: OptimizerManager) -> OptimizerManager:
+        source.stats()  # Which catches up with edits by hand.
+        table = source._table
+        model = None if table.model is None else self._module(table.model)
+        manager = OptimizerManager(self._optimizer(table), model, backend="torch")
+        manager._ranks.go_alone()  # It never trains.
+        copy = manager._table
+        copy.groups.labels_issued = table.groups.labels_issued
+        for record, twin in zip(table.groups.records, copy.groups.records, strict=True):
+            twin.label, twin.start = record.name, dict(opts.starting_options(table, record))
+        for slot, name in table.names.given.items():
+            if slot == table.slot_of(tensor := table.tensors[slot]):
+                copy.rename(copy.slot_of(self._tensors[tensor]), name)
+        return manager
+
+    def _optimizer(self, table: ParamTable) -> Optimizer:
+        cls, rule, defaults = type(table.optimizer), table.rule, table.optimizer.defaults
+        if not rule.stock:
+            cls = _namesake(cls.__name__, rule.elementwise, rule.couples_tensors)
+        optimizer = cls.__new__(cls)
+        Optimizer.__init__(optimizer, [{"params": []}], dict(defaults))
+        optimizer.param_groups = [
+            {
+                **opts.own_options(defaults, group),
+                "params": list(map(self._tensor, group["params"])),
+            }
+            for group in table.optimizer.param_groups
+        ]
+        return optimizer
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        module = peel(module)
+        if module not in self._modules:
+            tensors: dict[str, nn.Parameter | None] = {}
+            inside: dict[str, nn.Module | None] = {}
+            self._modules[module] = bare_module(tensors, inside)
+            for name, tensor in own_parameters(module).items():
+                tensors[name] = None if tensor is None else self._tensor(tensor)
+            for name, child in children(module).items():
+                inside[name] = None if child is None else self._module(child)
+        return self._modules[module]
+
+    def _tensor(self, tensor: Tensor) -> nn.Parameter:
+        if tensor not in self._tensors:
+            shape = () if nn.parameter.is_lazy(tensor) else tensor.shape
+            one_value = torch.empty((), dtype=tensor.dtype, device="cpu")
+            self._tensors[tensor] = nn.Parameter(one_value.expand(shape), tensor.requires_grad)
+        return self._tensors[tensor]
+
+
+@cache
+def _namesake(name: str, elementwise: bool, couples_tensors: bool) -> type[Optimizer]:
+    """A class with the name and the restrictions of a third party's, and none of its code."""
+    namesake = type(name, (LBFGS if couples_tensors else Optimizer,), {})
+    if elementwise:
+        register_optimizer(namesake, elementwise=True)
+    return namesake

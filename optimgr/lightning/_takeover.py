@@ -4,17 +4,42 @@ from collections.abc import Mapping
 from typing import Any
 
 import attrs
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer, strategies
 from lightning.pytorch.core.optimizer import _MockOptimizer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
 
+from optimgr._checkpoint.shapes import match_shapes
 from optimgr._distributed.ddp.replica import Replica
 from optimgr._distributed.ranks import engine_for
 from optimgr._errors import ConflictError
 from optimgr._manager import OptimizerManager
+
+_XLA = "compiles the step into a graph of fixed parameters"
+
+# The first match counts, so subclasses come before their bases.
+_OBSTACLES: tuple[tuple[type[strategies.Strategy], str | None], ...] = (
+    (strategies.DeepSpeedStrategy, "replaces the optimizer with an engine that owns its state"),
+    (strategies.FSDPStrategy, "flattens and shards the parameters"),
+    (strategies.ModelParallelStrategy, "shards the parameters"),
+    (strategies.XLAStrategy, _XLA),
+    (strategies.SingleDeviceXLAStrategy, _XLA),
+    (strategies.DDPStrategy, None),
+    (strategies.ParallelStrategy, "trains in several processes, which would drift apart"),
+    (strategies.SingleDeviceStrategy, None),
+    (strategies.Strategy, "treats optimizers in a way that is unknown here"),
+)
+
+
+def check_served(strategy: strategies.Strategy) -> None:
+    if obstacle := next(why for kind, why in _OBSTACLES if isinstance(strategy, kind)):
+        raise ConflictError(
+            f"OptimizerManagerCallback cannot serve {type(strategy).__name__}, which {obstacle}. "
+            "Use strategy='ddp', or train on one device with strategy='auto' and devices=1."
+        )
 
 
 class _StandIn(OptimizerManager):
@@ -92,3 +117,15 @@ def _manage(
         if isinstance(config.scheduler, LRScheduler) and config.scheduler.optimizer is optimizer:
             manager.attach(config.scheduler)
     return manager
+
+
+def expect_resized_weights(module: LightningModule) -> RemovableHandle:
+    """Weights load before any callback sees the checkpoint, so it takes a hook on the module."""
+    handle: RemovableHandle = module.register_load_state_dict_pre_hook(_match_shapes)
+    return handle
+
+
+def _match_shapes(module: LightningModule, weights: Mapping[str, Any], *_: Any) -> None:
+    # Weights that the user's own code loads keep torch's check of their shapes.
+    if module._trainer is not None and module._trainer.ckpt_path is not None:
+        match_shapes(module, weights)

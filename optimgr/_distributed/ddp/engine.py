@@ -5,10 +5,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from optimgr._distributed.agreement import agree
-from optimgr._distributed.calls import Call
 from optimgr._distributed.ddp import regions
 from optimgr._distributed.ddp.replica import Replica
-from optimgr._distributed.lockstep import Lockstep
+from optimgr._distributed.lockstep import Call, Lockstep
 from optimgr._errors import ConflictError, warn
 from optimgr._native import reducer
 from optimgr._table.reconciling import roster

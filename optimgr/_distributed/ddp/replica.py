@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from optimgr._distributed.agreement import agree
-from optimgr._distributed.ddp import collectives
+from optimgr._distributed.ddp import regions
 from optimgr._distributed.ddp.averaging import Averager
 from optimgr._errors import ConflictError
 from optimgr._native import reducer
@@ -184,7 +184,7 @@ class Replica:
             for name, tensor in (*present.items(), *buffers.items())
         ]
         agree(self.ddp.process_group, "has a model", facts)
-        collectives.broadcast(self.ddp.process_group, [*new.values(), *buffers.values()])
+        regions.broadcast(self.ddp.process_group, [*new.values(), *buffers.values()])
         self._present, self._shapes = present, {p: p.shape for p in present.values()}
         self._parted.intersection_update(self._shapes)
         self._sort()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from optimgr._columns import Ints
-from optimgr._kernels.cpu import rows, ticking, transfer
 from optimgr._kernels.cpu import step as steps
+from optimgr._kernels.cpu import transfer
 from optimgr._kernels.cpu.team import crew
 from optimgr._kernels.rows import tuned
 from optimgr._kernels.tables import FIELDS, Lane, Options, Transfer
@@ -23,9 +23,9 @@ def prepare(rule: Rule, lane: Lane, *, clocked: bool) -> None:
     step(spans, np.zeros(1, rule.record), lane, clocked=clocked)
     transfer.copy(none, none, none, *crew())
     if clocked:
-        ticking.tick(np.zeros((FIELDS, 0), np.int64))
-        rows.gather(0, 0, 0, 0, 0, *crew())
-        rows.add_up(0, 0, 0, 0, _ZEROS[lane.dtype])
+        steps.tick(np.zeros((FIELDS, 0), np.int64))
+        transfer.gather(0, 0, 0, 0, 0, *crew())
+        transfer.add_up(0, 0, 0, 0, _ZEROS[lane.dtype])
         tuned[lane.dtype] = sys.modules[__name__]
 
 
@@ -35,7 +35,7 @@ def step(spans: Ints, options: Options, lane: Lane, *, clocked: bool) -> None:
 
 
 def tick(spans: Ints, clocks: Tensor) -> int:
-    return int(ticking.tick(spans))
+    return int(steps.tick(spans))
 
 
 def copy(work: Transfer) -> None:
@@ -46,12 +46,12 @@ def gather_rows(table: Tensor, picked: Tensor) -> Tensor:
     (count,), (length, *cell) = picked.shape, table.shape
     values = torch.empty((count, *cell), dtype=table.dtype, device="cpu")
     addresses = values.data_ptr(), table.data_ptr(), picked.data_ptr()
-    rows.gather(*addresses, count, table.nbytes // length, *crew())
+    transfer.gather(*addresses, count, table.nbytes // length, *crew())
     return values
 
 
 def sum_rows(picked: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     count, *cell = values.shape
     addresses, zero = (values.data_ptr(), picked.data_ptr()), _ZEROS[values.dtype]
-    distinct, sums = rows.add_up(*addresses, count, values.numel() // count, zero)
+    distinct, sums = transfer.add_up(*addresses, count, values.numel() // count, zero)
     return torch.from_numpy(distinct), torch.from_numpy(sums.reshape(count, *cell)[: len(distinct)])

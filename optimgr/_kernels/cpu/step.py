@@ -21,6 +21,7 @@ from optimgr._native.compiler import (
     SETTINGS,
     cast,
     inlined,
+    kernel,
     parallel_kernel,
     pointer,
     prefetch,
@@ -307,3 +308,17 @@ def step_plain(spans: Any, options: Any, zero: Any, fork: Any, threads: Any) -> 
 def step_clocked(spans: Any, options: Any, zero: Any, fork: Any, threads: Any) -> None:
     ends = _ends(spans)
     _clocked(fork, threads, ends[-1], _GRAIN, (spans, ends, options, zero))
+
+
+@kernel
+def tick(spans: Any) -> Any:
+    """Count one more step for the cells of a clocked table, and return the highest count."""
+    highest = np.int32(0)
+    for span in range(spans.shape[1]):
+        prefetch(spans[CLOCK, min(span + 2 * _LOOKAHEAD, spans.shape[1] - 1)])
+        clock = pointer(spans[CLOCK, span], highest)
+        count, repeat = spans[COUNT, span], spans[REPEAT, span]
+        for cell in range(1 if count == repeat else count // repeat):
+            clock[cell] = ticked = cast(clock[cell] + 1, highest)
+            highest = max(highest, ticked)
+    return highest

@@ -1,14 +1,12 @@
-"""What holds of a table between any two calls. The state machine checks it after each."""
-
-from collections.abc import Iterator
+"""What holds of a manager's table and store between any two calls."""
 
 import numpy as np
 
-from optimgr._table.table import ParamTable
 
-
-def violations(table: ParamTable) -> Iterator[str]:
-    """For a table that has caught up with `param_groups`."""
+def violations(manager):
+    table, store = manager._table, manager._store
+    packed = set(np.flatnonzero(table.columns.planes).tolist())
+    blocks = table.columns.block[list(packed)]
     columns, groups, names = table.columns, table.groups, table.names
     listed, regional = set(table.everything().tolist()), set(np.flatnonzero(columns.regional))
     taken = {slot for slot, tensor in enumerate(table.tensors) if tensor is not None}
@@ -32,5 +30,10 @@ def violations(table: ParamTable) -> Iterator[str]:
             grid.shape == table.layout_of(slot).shape[: grid.ndim] and grid.any()
             for slot, grid in table.frozen_cells.items()
         ),
+        "state is packed or loose": not any(table.tensors[slot] in store.loose for slot in packed),
+        "no block is shared": len(set(blocks.tolist()) - {0}) == len(packed),
+        "clocks are flagged, on loose state": store.all_clocks().keys() <= regional - packed,
+        "what is offloaded or lent is loose": {*store.offloaded, *store.packer.loans}
+        <= taken - packed,
     }
-    return (law for law, holds in laws.items() if not holds)
+    return [law for law, holds in laws.items() if not holds]
