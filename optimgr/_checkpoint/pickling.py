@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from optimgr._kernels.layout import Layout
 from optimgr._state.clocks import Clocks
 from optimgr._state.state_store import StateStore
 from optimgr._table.reconciling import follow_groups
@@ -52,8 +51,7 @@ def to_fields(table: ParamTable, store: StateStore) -> dict[str, Any]:
 
 def from_fields(table: ParamTable, store: StateStore, fields: dict[str, Any]) -> None:
     """For a new table and store."""
-    layouts = {kind: Layout(*facts) for kind, facts in fields["layouts"].items()}
-    slots = table.enrol(fields["tensors"], (layouts[kind] for kind in fields["layout_of"]))
+    slots = table.enrol(fields["tensors"], map(fields["layouts"].get, fields["layout_of"]))
     table.recall(
         slots,
         {key: fields[key] for key in TABLE_FIELDS},

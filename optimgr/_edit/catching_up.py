@@ -25,7 +25,7 @@ def catch_up(table: ParamTable, store: StateStore, *, settling: bool) -> None:
         follow_groups(table)
     if replaced:
         store.pack(table.everything(), even_if_observed=True)
-    if settling:
+    if settling and (table.unlisted or table.arrivals):
         settle(table, store)
 
 

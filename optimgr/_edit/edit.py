@@ -15,7 +15,7 @@ from optimgr._edit import catching_up
 from optimgr._edit.storage import resize_in_place
 from optimgr._errors import postponed, warn
 from optimgr._guard import Admits, Guard
-from optimgr._kernels.layout import Layout
+from optimgr._kernels.layout import Facts, facts_of
 from optimgr._schedules import Share
 from optimgr._state import entries, memory
 from optimgr._state.param_state import ParamState
@@ -101,7 +101,7 @@ class Edit:
         """`names` goes by id. `frozen` also sets `requires_grad`, unless it is None."""
         self._expect(tensors)
         self._table.columns.reserve(len(tensors))
-        self.then(self._add, tensors, list(map(Layout.of, tensors)), record, names, frozen)
+        self.then(self._add, tensors, list(map(facts_of, tensors)), record, names, frozen)
 
     def remove(self, slots: Ints) -> None:
         if len(slots):
@@ -213,7 +213,7 @@ class Edit:
     def _add(
         self,
         tensors: list[Tensor],
-        layouts: list[Layout],
+        layouts: list[Facts],
         record: GroupRecord,
         names: Mapping[int, str],
         frozen: bool | None,

@@ -11,6 +11,7 @@ from optimgr._errors import ConflictError
 from optimgr._kernels.tables import Lane
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
+Facts = tuple[torch.Size, tuple[int, ...] | None, torch.dtype, torch.device]
 
 
 class Layout(NamedTuple):
@@ -27,7 +28,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
-        return cls(*_facts(tensor))
+        return cls(*facts_of(tensor))
 
     @property
     def nbytes(self) -> int:
@@ -53,7 +54,7 @@ class Layout(NamedTuple):
 
     def fits(self, tensor: Tensor) -> bool:
         """Whether `tensor` is laid out like this. The stride of a lone element is arbitrary."""
-        if (facts := _facts(tensor)) == self:
+        if (facts := facts_of(tensor)) == self:
             return True
         other = Layout(*facts)
         if self.strides is None or other.strides is None:
@@ -104,7 +105,7 @@ def is_one_stretch(tensor: Tensor) -> bool:
     return plain and tensor.is_contiguous() and not is_lazy_view(tensor) and tensor.data_ptr() != 0
 
 
-def _facts(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...] | None, torch.dtype, torch.device]:
+def facts_of(tensor: Tensor) -> Facts:
     """A layout as a plain tuple, which is quicker to make and compares the same."""
     raw = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
     raw = raw and not (tensor.is_conj() or tensor.is_neg())

@@ -31,16 +31,12 @@ class Backends:
             raise InvalidValueError(f"backend must be one of {CHOICES}, not {choice!r}.{hint}")
         if choice == "triton":
             _require_triton()
-        self.choice = choice
-        self.rule = rule
+        self.choice, self.rule = choice, rule
+        self.enabled = rule.kernel is not None and choice != "torch"
         self.failures: dict[str, str] = {}
         self.loaded: dict[str, Any] = {}
         self.captured = False  # Whether a CUDA graph has the addresses of the state built in.
         self._ready: dict[tuple[Lane, bool], Backend | None] = {}
-
-    @property
-    def enabled(self) -> bool:
-        return self.rule.kernel is not None and self.choice != "torch"
 
     def notice_capture(self) -> None:
         """Give up the CUDA kernels if a graph is being captured.

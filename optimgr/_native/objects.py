@@ -12,7 +12,16 @@ from numba import types
 from torch import Tensor, nn
 
 from optimgr._native import symbols
-from optimgr._native.compiler import call_c, called, inlined, kernel, pointer, prefetch, scratch
+from optimgr._native.compiler import (
+    call_c,
+    called,
+    copy_bytes,
+    inlined,
+    kernel,
+    pointer,
+    prefetch,
+    scratch,
+)
 
 _GRAD = sys.intern("grad")
 _WORDS = {
@@ -176,3 +185,20 @@ def clear(tensors: Any, slots: Any, constants: Any) -> Any:
             _clear_error()
             return False
     return True
+
+
+@kernel
+def move_to_end(items: Any, indices: Any) -> None:
+    """Reorder a list so that the items at some rising indices come last, in one pass.
+
+    This moves memory inside the list, and stays because `optimgr bench churn` needs it. The best
+    that `del` can do is one shift for every two items, and that makes the workload 12% slower.
+    """
+    held, moved = items_of(items), np.empty(len(indices), np.int64)
+    for rank in range(len(indices)):
+        moved[rank], start = held[indices[rank]], indices[rank] + 1
+        stop = indices[rank + 1] if rank + 1 < len(indices) else _size(items)
+        first = pointer(items, 0)[_HEADER + 1] + 8 * start
+        copy_bytes(first - 8 * (rank + 1), first, 8 * (stop - start))
+    for rank in range(len(indices)):
+        held[_size(items) - len(indices) + rank] = moved[rank]

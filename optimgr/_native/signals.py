@@ -12,7 +12,6 @@ import signal
 import sys
 from collections.abc import Callable
 from functools import partial
-from itertools import compress
 from threading import get_ident, main_thread
 from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar
@@ -21,49 +20,53 @@ T = TypeVar("T")
 
 _quick: Any = sys.modules.get("_signal", signal)  # The public functions take 13 times as long.
 _handler_of, _install = _quick.getsignal, _quick.signal
-_NUMBERS = [int(number) for number in signal.valid_signals() if number < 32]
-# Installing a handler also wipes out one that a C library has put before Python's.
+_NAMES = "INT TERM HUP QUIT USR1 USR2 ALRM CHLD XCPU BREAK"  # Those that stop or steer a run.
+_NUMBERS = [int(getattr(signal, f"SIG{n}")) for n in _NAMES.split() if hasattr(signal, f"SIG{n}")]
+# Installing a handler wipes out one that a C library has put before Python's, so that is put back.
+# Looking costs a twentieth of a small step, and is repeated only after an import or a new handler.
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
-_Action = ctypes.c_int64 * 32
+_only_pythons: dict[int, tuple[int, int]] = {}
 
-_state = SimpleNamespace(put_off=False)
+_state = SimpleNamespace(put_off=False, main=main_thread().ident)
 _due: dict[int, Callable[[], object]] = {}
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=partial(setattr, _state, "put_off", False))
+    os.register_at_fork(after_in_child=lambda: vars(_state).update(put_off=False, main=get_ident()))
 
 
-class _StandIn:
+def _stand_in(handler: Callable[..., object], number: int, frame: FrameType | None) -> None:
     """Outside a call it passes signals on, so one that is left in place does no harm."""
-
-    def __init__(self, number: int, handler: Callable[..., object]) -> None:
-        self.number, self.handler, self.action = number, handler, _Action()
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        if _state.put_off:
-            _due[number] = partial(self.handler, number, frame)
-        else:
-            self.handler(number, frame)
+    if _state.put_off:
+        _due[number] = partial(handler, number, frame)
+    else:
+        handler(number, frame)
 
 
 def put_off(act: Callable[..., T], *args: Any) -> T:
     """Run `act`, and then the handlers of the signals that came meanwhile."""
-    if _state.put_off or get_ident() != main_thread().ident:
+    if _state.put_off or get_ident() != _state.main:
         return act(*args)
-    stand_ins = []
+    swaps = []
     try:
         _state.put_off = True
-        for number in compress(_NUMBERS, map(callable, map(_handler_of, _NUMBERS))):
-            if type(handler := _handler_of(number)) is not _StandIn:
-                stand_ins.append(stand_in := _StandIn(number, handler))
-                _sigaction(number, None, stand_in.action)
+        for number in _NUMBERS:
+            if (
+                callable(handler := _handler_of(number))
+                and getattr(handler, "func", 0) != _stand_in
+            ):
+                known = _only_pythons.get(number) == (id(handler), len(sys.modules))
+                action = None if known else _action_of(number)
+                swaps.append((number, handler, stand_in := partial(_stand_in, handler), action))
                 _install(number, stand_in)
+                if action and action[0] == _action_of(number)[0]:
+                    _only_pythons[number] = id(handler), len(sys.modules)
         return act(*args)
     finally:
         try:
-            for stand_in in stand_ins:
-                if _handler_of(stand_in.number) is stand_in:
-                    _install(stand_in.number, stand_in.handler)
-                    _sigaction(stand_in.number, stand_in.action, None)
+            for number, handler, stand_in, action in swaps:
+                if _handler_of(number) is stand_in:
+                    _install(number, handler)
+                    if action:
+                        _sigaction(number, action, None)
         finally:
             _state.put_off = False
             if _due:
@@ -72,7 +75,7 @@ def put_off(act: Callable[..., T], *args: Any) -> T:
 
 def let_through(act: Callable[..., T], *args: Any) -> T:
     """Inside `put_off`, run what is due, and then `act` with signals handled as they come."""
-    if not _state.put_off or get_ident() != main_thread().ident:
+    if not _state.put_off or get_ident() != _state.main:
         return act(*args)
     try:
         _state.put_off = False
@@ -80,6 +83,11 @@ def let_through(act: Callable[..., T], *args: Any) -> T:
         return act(*args)
     finally:
         _state.put_off = True
+
+
+def _action_of(number: int) -> Any:
+    _sigaction(number, None, action := (ctypes.c_int64 * 32)())
+    return action
 
 
 def _deliver() -> None:

@@ -78,19 +78,18 @@ def may_be_in_backward() -> bool:
 
 def add_gradient_hook(tensor: Tensor, key: Hashable, hook: Hook) -> None:
     """It needs no handle, also takes a frozen tensor, and runs before hooks that might step."""
-    hooks = gradient_hooks(tensor)
-    if _HAS_HOOK_TABLE:
-        if tensor._post_accumulate_grad_hooks is None:
-            hooks = OrderedDict()  # torch's handles refer to it weakly.
-        # Assigned even if it is there already, because `swap_tensors` unbinds it from autograd.
+    hooks = tensor._post_accumulate_grad_hooks if _HAS_HOOK_TABLE else _own_tables.get(tensor)
+    # A plain dict would not do: torch's handles refer to it weakly.
+    is_first, hooks = hooks is None, OrderedDict() if hooks is None else hooks
+    hooks[key] = hook
+    for theirs in () if is_first else [other for other in hooks if isinstance(other, int)]:
+        hooks[theirs] = hooks.pop(theirs)
+    if _HAS_HOOK_TABLE:  # Even if it is there already, as `swap_tensors` unbinds it from autograd.
         tensor._post_accumulate_grad_hooks = hooks
-    elif tensor not in _own_tables:
+    elif is_first:
         _own_tables[tensor], trains = hooks, tensor.requires_grad
         tensor.requires_grad_().register_post_accumulate_grad_hook(run_own_gradient_hooks)
         tensor.requires_grad_(trains)
-    hooks[key] = hook
-    for theirs in [other for other in hooks if isinstance(other, int)] if len(hooks) > 1 else ():
-        hooks[theirs] = hooks.pop(theirs)
 
 
 def gradient_hooks(tensor: Tensor) -> dict[Any, Hook]:

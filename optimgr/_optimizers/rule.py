@@ -140,13 +140,13 @@ class Rule:
         assert self.kernel is not None
         return self.kernel.record
 
-    def read(self, groups: Mapping[int, Group]) -> Reading:
-        """The options of some groups, each in the row of its key."""
+    def read(self, groups: Mapping[int, Any]) -> Reading:
+        """The `options` of some groups, each in the row of its key."""
         assert self.kernel is not None
         size, (always, switched) = max(groups, default=0) + 1, self._switches
         records, needed = bytearray(size * self.kernel.record.itemsize), [-1] * size
         for key, group in groups.items():
-            if (values := self.kernel.write(group, records, key)) is not None:
+            if (values := self.kernel.write(group.options, records, key)) is not None:
                 needed[key] = always
                 for bit, position in switched:
                     needed[key] |= bit if values[position] else 0

@@ -6,7 +6,6 @@ import torch
 
 from optimgr._columns import Ints, Mask, split_by
 from optimgr._kernels.layout import PLAIN_TYPES, has_memory, is_lazy_view
-from optimgr._kernels.routing import Backends
 from optimgr._kernels.tables import COUNT, FIELDS, GRAD, GROUP, PARAM, STEP, Backend, Lane
 from optimgr._native import tensors as native
 from optimgr._optimizers.rule import Reading
@@ -31,9 +30,8 @@ class Launch:
     binding: Binding | None = None
 
     def bind(self) -> None:
-        if self.lacks_state:
-            needed = self.reading.needed[self.spans[GROUP]]
-            self.binding = Binding(self.store, self.found.slots, needed, self.spans)
+        needed = self.reading.needed[self.spans[GROUP]]
+        self.binding = Binding(self.store, self.found.slots, needed, self.spans)
 
     def run(self) -> None:
         store = self.store
@@ -48,14 +46,6 @@ class Launch:
             self.binding.cancel()
 
 
-def read_options(table: ParamTable, backends: Backends) -> Reading | None:
-    """By group key. None where no kernel is to be used."""
-    backends.notice_capture()
-    if not backends.enabled:
-        return None
-    return backends.rule.read({key: record.options for key, record in table.groups.by_key.items()})
-
-
 def plan_usual(
     table: ParamTable, store: StateStore, slots: Ints, reading: Reading | None, into: list[Launch]
 ) -> Ints:
@@ -64,9 +54,10 @@ def plan_usual(
         return slots
     layouts = table.layouts
     tables = table.columns.rows, layouts.rows, *store.packer.arena.tables
-    tensors, grads, spans, picked, unusual, index, lacking, doubtful = table.probe.survey(
+    tensors, grads, spans, picked, index, lacking, doubtful = table.probe.survey(
         table.tensors, slots, reading.needed, *tables
     )
+    picked, unusual = picked[: len(tensors)], picked[len(tensors) :]
     if tensors:
         if (lane := layouts.lanes[index]) is None or not (backend := store.backends.get(lane)):
             return slots

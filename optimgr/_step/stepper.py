@@ -90,17 +90,22 @@ class Stepper:
         """All that can be refused or run out of memory comes before the first value changes."""
         table, store, guard = self._table, self._store, self._guard
         slots = gradients.candidates(table, only)
-        settle(table, store)
+        if table.unlisted or table.arrivals:
+            settle(table, store)
         admits, guard.admits, result = guard.admits, Admits.NOTHING, None
         launches: list[Launch] = []
         try:
-            reading = dense.read_options(table, store.backends)
+            store.backends.notice_capture()
+            reading = (
+                store.backends.rule.read(table.groups.by_key) if store.backends.enabled else None
+            )
             slots = dense.plan_usual(table, store, slots, reading, launches)
             own, region_steps = None, list[RegionStep]()
             if len(slots) or not launches:
                 own, region_steps = self._look_closer(slots, reading, launches)
             for launch in launches:
-                launch.bind()
+                if launch.lacks_state:
+                    launch.bind()
             if own is not None:
                 alone = not (launches or region_steps)
                 everyone = alone and only is None and table.tracker is None

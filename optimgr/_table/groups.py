@@ -1,9 +1,10 @@
 """The wrapped optimizer's parameter groups, with an identity that outlasts their dicts."""
 
 import weakref
-from bisect import bisect_left
+from array import array
+from bisect import bisect_left, insort
 from collections.abc import Iterator, MutableMapping
-from itertools import compress, count, filterfalse
+from itertools import count, filterfalse
 from typing import Any
 
 import attrs
@@ -21,7 +22,7 @@ from optimgr._formats import GROUP
 
 MEMBER_KEYS = ("params", "param_names")
 METADATA_KEY = "optimgr"  # In checkpoints only. In a live group it is left over from a stock load.
-_MOST_DELETIONS = 512  # Two shift half the list; beyond this many, one pass over it is faster.
+_MOST_DELETIONS = 256  # Each shifts half the list; beyond this many, one pass over it is faster.
 
 
 @attrs.define(eq=False)
@@ -38,7 +39,7 @@ class GroupRecord:
     key: int = 0  # Its value in the group column; 0 while it is not in the optimizer.
     params: list[Tensor] = attrs.Factory(list)
     size: int = 0
-    gaps: list[int] = attrs.Factory(list)
+    gaps: "array[int]" = attrs.Factory(lambda: array("q"))
     position: int = 0  # In `param_groups`.
     seen_as: "weakref.ref[Group] | None" = None
 
@@ -70,25 +71,26 @@ class GroupRecord:
             self.options.setdefault("param_names", []).extend(names)
         return place
 
-    def withdraw(self, places: list[int]) -> None:
+    def withdraw(self, places: list[int], probe: Any | None) -> None:
         indices = sorted(map(self.index, places))
         for members in filter(None, map(self.options.get, MEMBER_KEYS)):
-            _delete(members, indices)
+            _delete(members, indices, probe if len(members) == self.size else None)
         self.size -= len(places)
-        self.gaps += places
-        self.gaps.sort()
+        if len(places) > _MOST_DELETIONS:
+            self.gaps = array("q", sorted([*self.gaps, *places]))
+        for place in places if len(places) <= _MOST_DELETIONS else ():
+            insort(self.gaps, place)
 
 
-def _delete(members: list[Any], indices: list[int]) -> None:
+def _delete(members: list[Any], indices: list[int], probe: Any | None) -> None:
     """Delete at rising indices, in the quickest way there is."""
-    if len(indices) > _MOST_DELETIONS:
-        kept = np.ones(len(members), np.bool_)
-        kept[indices] = False
-        members[:] = compress(members, kept.tolist())
-        return
-    for end in range(len(indices), 0, -2):  # Any two are a slice, and so share one shift.
-        first, last = indices[max(end - 2, 0)], indices[end - 1]
-        del members[first : last + 1 : last - first or 1]
+    if probe and len(indices) > 1 and type(members) is list:
+        probe.delete(members, indices)
+    elif len(indices) <= _MOST_DELETIONS:
+        for index in reversed(indices):
+            del members[index]
+    else:
+        members[:] = map(members.__getitem__, np.delete(np.arange(len(members)), indices).tolist())
 
 
 class Group:

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from optimgr._columns import Columns, Ints, column
-from optimgr._kernels.layout import WIDTH, Layout, has_memory, is_lazy_view, signature
+from optimgr._kernels.layout import WIDTH, Facts, Layout, has_memory, is_lazy_view, signature
 from optimgr._kernels.tables import Lane
 
 
@@ -21,16 +21,16 @@ class Layouts(Columns):
     def __init__(self) -> None:
         super().__init__()
         self.lanes: list[Lane | None] = [None]
-        self._ids: dict[Layout, int] = {}
+        self._ids: dict[Facts, int] = {}
         self._layouts: dict[int, Layout] = {}
 
     def __getitem__(self, index: int | np.integer[Any]) -> Layout:
         return self._layouts[int(index)]
 
-    def intern(self, layout: Layout) -> int:
-        if index := self._ids.get(layout):
+    def intern(self, facts: Facts) -> int:
+        if index := self._ids.get(facts):
             return index
-        index, lane = int(self.take(1)[0]), layout.lane
+        index, lane = int(self.take(1)[0]), (layout := Layout(*facts)).lane
         if lane not in self.lanes:
             self.lanes.append(lane)
         self.nbytes[index], self.lane[index] = layout.nbytes, self.lanes.index(lane)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from optimgr._columns import Columns, Ints, Mask, column, identities, split_by
-from optimgr._kernels.layout import Layout
+from optimgr._kernels.layout import Facts, Layout, facts_of
 from optimgr._optimizers.known import rule_for
 from optimgr._optimizers.rule import Rule
 from optimgr._regions import coverage
@@ -201,7 +201,7 @@ class ParamTable:
         self.names.departed.update(departed)
         self.membership_changed |= membership_changed
 
-    def enrol(self, tensors: list[Tensor], layouts: Iterable[Layout]) -> Ints:
+    def enrol(self, tensors: list[Tensor], layouts: Iterable[Facts]) -> Ints:
         """Slots for new tensors. They are put in a group next."""
         slots = self.columns.take(len(tensors))
         self.tensors += repeat(_VACANT, self.columns.end - len(self.tensors))
@@ -245,13 +245,13 @@ class ParamTable:
         for key, picked in split_by(self.columns.group[slots]):
             if (record := self.groups.by_key.get(key)) is None:
                 continue
-            record.withdraw(self.columns.place[leaving := slots[picked]].tolist())
+            record.withdraw(self.columns.place[leaving := slots[picked]].tolist(), self.probe)
             self.columns.group[leaving] = 0
             if len(record.gaps) > 1024 + len(self) // 64:
                 members = np.flatnonzero(self.columns.group == key)
                 places = self.columns.place[members]
                 self.columns.place[members] = places - np.searchsorted(record.gaps, places)
-                record.gaps = []
+                del record.gaps[:]
         self._roster = None
 
     def evict(self, slots: Ints) -> None:
@@ -290,7 +290,7 @@ class ParamTable:
         slots = self.slots_of(tensors)
         if (new := slots == 0).any():
             arrivals = list(compress(tensors, new.tolist()))
-            slots[new] = self.enrol(arrivals, list(map(Layout.of, arrivals)))
+            slots[new] = self.enrol(arrivals, list(map(facts_of, arrivals)))
             self.name_new(slots[new], given)
             self.arrivals.update(slots[new].tolist())
         if len(self) > len(slots):
@@ -301,8 +301,8 @@ class ParamTable:
         self.groups.keep(records)
         first, self._roster = 0, None
         for record in records:
-            record.params, record.gaps = record.options["params"], []
-            record.size = len(record.params)
+            record.params, record.size = record.options["params"], len(record.options["params"])
+            del record.gaps[:]
             self._put_at(members := slots[first : first + record.size], record, 0)
             first += record.size
             if self.groups.named and len(record.options.get("param_names", ())) != record.size:
@@ -378,7 +378,7 @@ class ParamTable:
 
     def note_layout(self, slot: int) -> None:
         """It also puts back the hook that a swap of tensors has dropped."""
-        self.columns.layout[slot] = self.layouts.intern(Layout.of(self.tensors[slot]))
+        self.columns.layout[slot] = self.layouts.intern(facts_of(self.tensors[slot]))
         self._drop_unused_layouts()
         if self.tracker is not None:
             self.tracker.watch([slot])

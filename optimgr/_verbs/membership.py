@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import required
 
 from optimgr._columns import split_by
@@ -141,6 +141,9 @@ def can_require_grad(tensor: Tensor) -> bool:
 def check_trainable(table: ParamTable, tensors: Iterable[Tensor]) -> None:
     rule = table.rule
     for tensor in tensors:
+        is_usual = type(tensor) is nn.Parameter and tensor.is_leaf and tensor.is_floating_point()
+        if is_usual and not rule.only_matrices:
+            continue
         check_initialised(table, tensor)
         if not can_train(tensor):
             raise InvalidTypeError(

@@ -1,5 +1,7 @@
 """The backend on tables made by hand: clocks, far offsets and copies."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,9 @@ from tests.oracle import assert_same
 
 
 def options_of(optimizer):
-    return rule_for(type(optimizer)).read({0: optimizer.param_groups[0]})[0]
+    return rule_for(type(optimizer)).read({0: SimpleNamespace(options=optimizer.param_groups[0])})[
+        0
+    ]
 
 
 def span_over(rows, start, count):

@@ -37,7 +37,10 @@ def prepare(slots: Rows, layouts: Rows, blocks: Rows, chunks: Rows) -> None:
     spell_out([], [])
     increment_versions([])
     clear([], none)
+    delete([], [])
     survey([], none, none, slots, layouts, blocks, chunks)
+    # Their types never change, and working them out takes a twentieth of a small step.
+    _compiled.update({each: each.get_overload(*each.signatures) for each in _compiled})
 
 
 def spell_out(lists: list[list[Tensor]], joined: list[Tensor]) -> bool:
@@ -46,13 +49,20 @@ def spell_out(lists: list[list[Tensor]], joined: list[Tensor]) -> bool:
 
 def increment_versions(tensors: list[Tensor]) -> None:
     """As torch's, which on a long list waits for three cache misses per tensor, one by one."""
-    if not objects.call_on_slices(id(native.increment_versions), id(tensors), CONSTANTS):
+    if not _compiled[objects.call_on_slices](id(native.increment_versions), id(tensors), CONSTANTS):
         native.increment_versions(tensors)  # To raise what went wrong.
 
 
 def clear(tensors: list[Tensor], slots: Ints) -> bool:
     """Set the gradients at `slots` to None. If it says False, Python must, to raise the error."""
-    return bool(objects.clear(id(tensors), slots, CONSTANTS))
+    return bool(_compiled[objects.clear](id(tensors), slots, CONSTANTS))
+
+
+def delete(items: list[Any], indices: list[int]) -> None:
+    """At distinct, rising indices."""
+    assert not indices or 0 <= indices[0] <= indices[-1] < len(items)
+    objects.move_to_end(id(items), np.array(indices, np.int64))
+    del items[len(items) - len(indices) :]
 
 
 def locate(tensors: list[Tensor], kinds: Ints, layouts: Rows) -> Ints:
@@ -66,7 +76,7 @@ def survey(tensors: list[Tensor], candidates: Ints, needed: Ints, *tables: Rows)
     stepped: list[Tensor] = []
     grads: list[Tensor] = []
     lists = id(stepped), id(grads)
-    found = _survey(id(tensors), candidates, needed, *tables, *lists, CONSTANTS)
+    found = _compiled[_survey](id(tensors), candidates, needed, *tables, *lists, CONSTANTS)
     return stepped, grads, *found
 
 
@@ -116,7 +126,7 @@ def _survey(
     `tensors` is a list by slot, and `needed` has each group's planes. The usual ones go into the
     list `stepped`, and their gradients into `grads`, which keeps them alive.
 
-    Returns the spans, their slots, the slots that need a closer look, the spans' lane, how many
+    Returns the spans, their slots and then those that need a closer look, the spans' lane, how many
     lack packed state, and how many may be lazy views. The lane is 0 if any share memory.
     """
     python, found, links = constants[0], scratch(6), pointer(scratch(BATCH), 0)
@@ -149,7 +159,9 @@ def _survey(
             total, lane = total + 1, layout.lane
         release(grad)
 
-    spans, picked = np.zeros((FIELDS, total), np.int64), np.empty(total, np.int64)
+    spans, picked = np.zeros((FIELDS, total), np.int64), np.empty(total + others, np.int64)
+    for i in range(others):
+        picked[total + i] = unusual[i]
     starts, lacking, doubtful = np.empty(total, np.int64), 0, 0
     for span in range(total):
         picked[span], starts[span] = touched[3 * span], touched[3 * span + 1]
@@ -171,4 +183,7 @@ def _survey(
         if starts[span] < reached:
             lane = 0
         reached = starts[span] + layouts[slots[picked[span]].layout].nbytes
-    return spans, picked, unusual[:others], lane, lacking, doubtful
+    return spans, picked, lane, lacking, doubtful
+
+
+_compiled = {each: each for each in (_survey, objects.clear, objects.call_on_slices)}

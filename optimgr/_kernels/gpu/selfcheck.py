@@ -3,6 +3,7 @@
 All of the sample's memory is compared, so a write beside a span shows too.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,8 @@ def check_step(backend: Backend, rule: Rule, lane: Lane, clocked: bool) -> None:
             span[[tables.CLOCK, tables.REPEAT]] = clocks.data_ptr(), count // 2 + 1
             halves = expected[group, :, start : start + count].split(count // 2 + 1, dim=1)
             for half, tick in zip(halves, _STEPS, strict=True):
-                groups[group] = _step_stock(rule, given, half, tick if clocked else _STEPS[index])
+                used = _step_stock(rule, given, half, tick if clocked else _STEPS[index])
+                groups[group] = SimpleNamespace(options=used)
     for table in (spans[:, 0], spans[:, 1]) if clocked else (spans.reshape(tables.FIELDS, -1),):
         backend.step(table, rule.read(groups)[0], lane, clocked=clocked)
 
