@@ -136,8 +136,11 @@ class Rehearsal:
         originals = family(roots)
         self._copies: dict[int, Any] = {id(each): object.__new__(type(each)) for each in originals}
         for original in originals:
-            state = {name: self._stand_in(value) for name, value in vars(original).items()}
-            state.pop("step", None)  # One patched onto the instance would step the original.
+            # A `step` that was patched onto the instance would step the original.
+            own = {"step", *(c.name for c in shares[0].entries if c.scheduler is original)}
+            state = {
+                k: self._stand_in(value) for k, value in vars(original).items() if k not in own
+            }
             vars(self._copies[id(original)]).update(state, optimizer=optimizer)
         for column in shares[0].entries:
             if id(column.scheduler) in self._copies:

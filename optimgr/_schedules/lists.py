@@ -22,8 +22,8 @@ def layers(outer: object, attribute: str) -> Iterator[object]:
 
 def children(scheduler: LRScheduler) -> Iterator[LRScheduler]:
     """The schedulers that this one holds, under whatever name a third party gave them."""
-    for value in vars(scheduler).values():
-        held = value if isinstance(value, list | tuple) else [value]
+    for name, value in vars(scheduler).items():
+        held = value if isinstance(value, list | tuple) and not _kind(scheduler, name) else [value]
         yield from (child for child in held if isinstance(child, LRScheduler))
 
 

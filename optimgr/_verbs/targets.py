@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from typing import Any, TypeAlias
 
 import attrs
@@ -185,20 +186,16 @@ def _collect_pattern(table: ParamTable, selection: Selection, pattern: str) -> N
     """Match whole names and the paths above them. `*` also crosses dots."""
     model = table.model
     matches = re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}").match
-    items: dict[str, Tensor | nn.Module] = {}
-    if model is not None:
-        items = {**dict(tree.modules(model)), **dict(tree.parameters(model))}
-        del items[""]
-    inside = set(map(id, items.values()))
-    outside = {
-        table.fallback_name(slot): table.tensors[slot]
-        for slot in table.everything().tolist()
-        if id(table.tensors[slot]) not in inside
-    }
+    stem = re.split(r"[*?[]", pattern)[0].rpartition(".")[0]
+    root = tree.look_up(model, stem) if stem and model is not None else None
+    if isinstance(root, nn.Module) and not any(map(matches, table.names.bearers)):
+        items, outside = _items_in(root, stem), {}  # Nothing elsewhere can match.
+    else:
+        items, outside = _all_names(table)
     paths, others = list(filter(matches, items)), list(filter(matches, outside))
     if not paths and not others:
         groups = [f"group:{record.name}" for record in table.groups.records]
-        hint = suggest(pattern, [*groups, *items, *outside][:_MOST_NAMES_COMPARED])
+        hint = suggest(pattern, [*groups, *chain(*_all_names(table))][:_MOST_NAMES_COMPARED])
         if table.groups.by_name(pattern):
             hint = f" For the group of that name, write 'group:{pattern}'."
         elif not hint and model is None:
@@ -210,3 +207,16 @@ def _collect_pattern(table: ParamTable, selection: Selection, pattern: str) -> N
         elif model is not None and not ("." in path and matches(path.rpartition(".")[0])):
             _collect_module(selection, item, _parent_of(model, path))
     _spell(selection, map(outside.__getitem__, others))
+
+
+def _items_in(root: nn.Module, path: str) -> dict[str, Tensor | nn.Module]:
+    below = islice(tree.modules(root, path), 1, None)
+    return {**dict(below), **dict(tree.parameters(root, path))}
+
+
+def _all_names(table: ParamTable) -> tuple[dict[str, Tensor | nn.Module], dict[str, Tensor]]:
+    """What is in the model, and the managed tensors that are not."""
+    items = {} if table.model is None else _items_in(table.model, "")
+    inside, slots = set(map(id, items.values())), table.everything().tolist()
+    outside = (slot for slot in slots if id(table.tensors[slot]) not in inside)
+    return items, {table.fallback_name(slot): table.tensors[slot] for slot in outside}
