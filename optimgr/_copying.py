@@ -1,7 +1,7 @@
 """Walking and copying nested state."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,19 +10,24 @@ from torch import Tensor
 from optimgr._kernels.layout import require_memory
 
 
+def mapped(change: Callable[[Any, Any], Any], value: Any, key: Any = None) -> Any:
+    """Nested state, with `change(key, item)` for each item that is no dict, list or tuple."""
+    if type(value) is dict:
+        return {name: mapped(change, item, name) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(mapped(change, item, key) for item in value)
+    return change(key, value)
+
+
 def cloned(value: Any, device: torch.device | str | None = None) -> Any:
     """A deep copy of state, in which no tensor shares or over-holds memory."""
-    if isinstance(value, Tensor):
-        if torch.is_inference_mode_enabled():  # Its tensors could not be updated afterwards.
-            with torch.inference_mode(False):
-                return cloned(value, device)
-        require_memory(value)
+    if type(value) in (dict, list, tuple):
+        return mapped(lambda _, item: cloned(item, device), value)
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    require_memory(value)
+    with torch.inference_mode(False):  # Its tensors could not be updated afterwards.
         return value.detach().to(device or value.device, copy=True)
-    if type(value) is dict:
-        return {key: cloned(item, device) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(cloned(item, device) for item in value)
-    return copy.deepcopy(value)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -8,6 +8,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_configure(config):
+    # Through torch's own code, every comparison with torch would pass.
+    config.addinivalue_line("filterwarnings", "error:optimgr cannot use")
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("cuda"):
         if torch.cuda.device_count() < (needed := marker.kwargs.get("devices", 1)):

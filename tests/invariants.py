@@ -18,7 +18,7 @@ def violations(manager):
         "a slot is listed, unlisted or vacant": taken == listed | set(table.unlisted.values()),
         "tensors find their slots": {table.slot_of(table.tensors[s]) for s in listed} == listed,
         "slots are counted right": len(table) == len(listed) and len(columns) == len(taken),
-        "vacant slots are blank": not any(columns.rows[vacant].tobytes()),
+        "vacant slots are blank": not columns._bytes[vacant].any(),
         "serial numbers differ": len(set(columns.serial[list(taken)])) == len(taken),
         "groups have their keys": groups.by_key == {r.key: r for r in groups.records},
         "groups know their positions": all(r.position == i for i, r in enumerate(groups.records)),

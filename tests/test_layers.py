@@ -1,7 +1,11 @@
 """Imports point down the layers, and heavy packages load only when they are used."""
 
 import ast
+import inspect
+import re
 
+from optimgr import OptimizerManager
+from optimgr._verbs.spec import VERBS
 from tests.operations.support import ROOT, run_python
 
 LAYERS = [
@@ -61,3 +65,20 @@ print(*{name.partition(".")[0] for name in sys.modules.keys() - before})
     loaded = set(run_python("-c", script).split())
     assert "optimgr" in loaded
     assert not loaded & {"numba", "llvmlite", "triton", "lightning", "rich", "matplotlib"}
+
+
+def test_only_their_owners_write_a_parameters_facts():
+    written = re.compile(r"(columns\.\w+|frozen_cells|restrictions)\[[^\]]*\][^=\n(:]* [|+]?= ")
+    writers = {
+        path.relative_to(ROOT / "optimgr").as_posix()
+        for path in (ROOT / "optimgr").rglob("*.py")
+        for line in path.read_text().splitlines()
+        if (found := written.search(line)) and " = " not in line[: found.start()]
+    }
+    assert writers == {"_table/table.py", "_state/packing.py", "_regions/coverage.py"}
+
+
+def test_every_public_method_declares_its_traits():
+    methods = {name for name, held in vars(OptimizerManager).items() if inspect.isfunction(held)}
+    undeclared = {name for name in methods - VERBS.keys() if not name.startswith("_")}
+    assert undeclared == {"register_step_pre_hook", "register_step_post_hook"}  # They call one.

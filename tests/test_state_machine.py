@@ -8,6 +8,7 @@ import importlib.util
 import io
 import itertools
 import os
+from functools import partial
 
 import attrs
 import pytest
@@ -26,6 +27,9 @@ from torch import nn
 
 from optimgr import OptimgrError, OptimizerManager, part
 from optimgr._arena import compaction, ledger
+from tests.invariants import violations
+from tests.kernels.only import kernels_only
+from tests.moments import Other, interrupt, run_with
 from tests.oracle import assert_same
 from tests.regions.elementwise import OPTIMIZERS, TUNED, Elementwise
 
@@ -33,6 +37,12 @@ DECAY = 0.875
 SHAPES = [(3, 2), (4,), (2, 2, 2), (), (0, 2), (1, 3)]
 FACTORS = st.sampled_from([1.0, 0.5, 0.25])
 GROUPS = st.sampled_from([None, "a", "b"])
+LOOKS = [
+    OptimizerManager.stats,
+    OptimizerManager.state_dict,
+    OptimizerManager.snapshot,
+    lambda manager: [dict(entry) for entry in list(manager.state.values())],
+]
 
 
 @attrs.define
@@ -82,7 +92,7 @@ class Training(RuleBasedStateMachine):
         self.backend, self.generator = backend, torch.Generator().manual_seed(0)
         self.dtype = torch.float32 if backend == "triton" else torch.float64
         self.model, self.twins, self.names = nn.ParameterDict(), {}, itertools.count()
-        self.epoch, self.saved, self.views = 0, None, []
+        self.epoch, self.saved, self.views, self.disturbance = 0, None, [], None
 
     def random(self, shape):
         """Eighths, which add exactly in any order."""
@@ -146,7 +156,7 @@ class Training(RuleBasedStateMachine):
     @rule(shape=st.sampled_from(SHAPES), group=GROUPS, factor=FACTORS)
     def add(self, shape, group, factor):
         keywords, base = self.destination(group, factor)
-        self.manager.add(self.create(shape, base), **keywords)
+        self.disturbed("add", self.create(shape, base), **keywords)
 
     @has_params
     @rule(data=st.data(), how=st.sampled_from(["remove", "remove", "sync", "remove_group"]))
@@ -155,7 +165,7 @@ class Training(RuleBasedStateMachine):
         group = self.group_of(name)
         leaving = [n for n in self.twins if self.group_of(n) is group]
         if how != "sync":
-            getattr(self.manager, how)(name if how == "remove" else group)
+            self.disturbed(how, name if how == "remove" else group)
         for each in leaving if how == "remove_group" else [name]:
             del self.model[each], self.twins[each]
         assert self.manager.sync().removed == ((name,) if how == "sync" else ())
@@ -164,7 +174,7 @@ class Training(RuleBasedStateMachine):
     @rule(data=st.data(), group=GROUPS, factor=FACTORS)
     def move(self, data, group, factor):
         names, (keywords, base) = self.some(data), self.destination(group, factor)
-        self.manager.move(names, **keywords)
+        self.disturbed("move", names, **keywords)
         for name in names:
             self.twins[name].base = base
 
@@ -176,7 +186,7 @@ class Training(RuleBasedStateMachine):
         if by_hand:
             assert self.manager.sync(keep_state=keep_state).replaced == (name,)
         else:
-            self.manager.replace(old, new, keep_state=keep_state)
+            self.disturbed("replace", old, new, keep_state=keep_state)
         twin.gradient = twin.touched = twin.allowed = None
         if not keep_state:
             twin.oracle.reset(twin.oracle.mask(...))
@@ -187,7 +197,7 @@ class Training(RuleBasedStateMachine):
     @rule(data=st.data(), state=st.sampled_from(["keep", "drop"]))
     def freeze(self, data, state):
         name, _, twin, index = self.one(data)
-        self.manager.freeze(name, index=index, state=state)
+        self.disturbed("freeze", name, index=index, state=state)
         mask = twin.oracle.mask(... if index is None else index)
         if state == "drop":
             twin.oracle.reset(mask)
@@ -200,7 +210,7 @@ class Training(RuleBasedStateMachine):
     @rule(data=st.data())
     def freeze_except(self, data):
         names = self.some(data)
-        self.manager.freeze_except(names)
+        self.disturbed("freeze_except", names)
         for name in self.twins:
             self.set_frozen(name, name not in names)
 
@@ -208,7 +218,7 @@ class Training(RuleBasedStateMachine):
     @rule(data=st.data())
     def thaw(self, data):
         name, _, twin, index = self.one(data)
-        self.manager.thaw(name, index=index)
+        self.disturbed("thaw", name, index=index)
         before = twin.frozen_cells | twin.frozen
         self.set_frozen(name, False)
         if index is not None:
@@ -218,7 +228,7 @@ class Training(RuleBasedStateMachine):
     @rule(data=st.data())
     def reset_state(self, data):
         name, _, twin, index = self.one(data)
-        self.manager.reset_state(name, index=index)
+        self.disturbed("reset_state", name, index=index)
         twin.oracle.reset(twin.oracle.mask(... if index is None else index))
 
     # Resizing
@@ -245,13 +255,13 @@ class Training(RuleBasedStateMachine):
                 lambda held: torch.cat([held, torch.zeros_like(new, dtype=held.dtype)], dim)
             )
         if how == "prune":
-            self.manager.prune(name, picks, dim=dim)
+            self.disturbed("prune", name, picks, dim=dim)
         elif how == "survivors":
             self.model[name] = nn.Parameter(twin.oracle.values)
-            self.manager.replace(param, self.model[name], survivors=picks, dim=dim)
+            self.disturbed("replace", param, self.model[name], survivors=picks, dim=dim)
             twin.gradient = twin.touched = twin.allowed = None
         else:
-            self.manager.grow(name, new, dim=dim, state_from=parents or None)
+            self.disturbed("grow", name, new, dim=dim, state_from=parents or None)
 
     # Training
 
@@ -278,7 +288,7 @@ class Training(RuleBasedStateMachine):
     def restrict(self, data):
         name, _, twin, index = self.one(data, with_elements=True)
         if index is not None:
-            self.manager.restrict(name, index)
+            self.disturbed("restrict", name, index)
             twin.forget_outdated_restriction()
             twin.allowed_for_gradient = twin.gradient is not None
             twin.allowed = twin.oracle.mask(index) | (
@@ -292,7 +302,8 @@ class Training(RuleBasedStateMachine):
 
     def apply(self, only):
         before = {name: param.detach().clone() for name, param in self.model.items()}
-        self.manager.step(only=only)
+        with kernels_only(self.backend != "torch"):
+            self.disturbed("step", only=only)
         for name, twin in self.twins.items():
             touched = torch.zeros_like(twin.frozen_cells)
             if only is None or name in only:
@@ -338,7 +349,7 @@ class Training(RuleBasedStateMachine):
             with pytest.raises(OptimgrError):
                 self.manager.restore(snapshot)
             return
-        self.manager.restore(snapshot)
+        self.disturbed("restore", snapshot)
         for name, oracle in kept.items():
             twin = self.twins[name]
             twin.oracle, twin.gradient, twin.touched = copy.deepcopy(oracle), None, None
@@ -352,7 +363,7 @@ class Training(RuleBasedStateMachine):
         fresh = [(name, nn.Parameter(p.detach().clone())) for name, p in self.model.items()]
         self.model, self.saved = nn.ParameterDict(fresh[::-1]), None
         self.wrap([fresh[0][1]])
-        self.manager.load_state_dict(manager_state)
+        self.disturbed("load_state_dict", manager_state)
         self.scheduler.load_state_dict(scheduler_state)
 
     @rule(max_bytes=st.sampled_from([None, None, 100]))
@@ -366,6 +377,31 @@ class Training(RuleBasedStateMachine):
         _, param, twin, _ = self.one(data)
         twin.oracle.check(self.manager, param)
         self.views = [*self.views, *self.manager.state.get(param, {}).values()] if hold else []
+
+    # Disturbances, which strike inside the next call of a verb
+
+    @rule(moment=st.integers(40, 250))
+    def press_ctrl_c(self, moment):
+        """A call that has begun is whole, so the oracle goes on as if nothing had happened."""
+        self.disturbance = lambda call: interrupt(call, moment)
+
+    @rule(moment=st.integers(1, 250), look=st.sampled_from(LOOKS))
+    def read_from_a_thread(self, moment, look):
+        def disturb(call):
+            other = Other(lambda: look(self.manager))
+            run_with(call, moment, other.cut_in)
+            other.finish()
+
+        self.disturbance = disturb
+
+    def disturbed(self, verb, *args, **kwargs):
+        disturb, self.disturbance = self.disturbance, None
+        call = partial(getattr(self.manager, verb), *args, **kwargs)
+        disturb(call) if disturb else call()
+
+    @invariant()
+    def the_table_is_sound(self):
+        assert not violations(self.manager)
 
     @invariant()
     def values_freezing_and_rates_agree(self):
@@ -404,7 +440,7 @@ def test_any_sequence_of_verbs(name, backend, monkeypatch):
     run_state_machine_as_test(
         lambda: Training(name, backend),
         settings=settings(
-            max_examples=int(examples or 15) // (3 if backend == "triton" else 1),
+            max_examples=int(examples or 25) // (3 if backend == "triton" else 1),
             stateful_step_count=40,
             derandomize=examples is None,
             database=None,

@@ -27,9 +27,15 @@ class Run:
         self.snapshot, self.saved = self.manager.snapshot(), self.manager.state_dict()
         self.step()
         self.new, self.values = nn.Parameter(torch.ones(4, 3)), torch.ones(2, 3)
+        self.give_gradients()
+        self.tensors = [*self.model.values(), self.new]
+
+    def give_gradients(self):
+        give_gradients([p for group in self.manager.groups for p in group.params], seed=0)
 
     def step(self):
-        give_gradients([p for group in self.manager.groups for p in group.params], seed=0)
+        self.manager.zero_grad()
+        self.give_gradients()
         self.manager.step()
         self.manager.zero_grad()
 
@@ -40,6 +46,19 @@ class Run:
     def observe(self):
         params = [*self.model.values(), self.new]
         return copy.deepcopy([(p.detach(), self.manager.state.get(p, {})) for p in params])
+
+    def picture(self):
+        """A checkpoint and the values, as something that `==` compares."""
+        with self.manager._guard.lock:  # So that the values are of the same moment.
+            return _plain([self.manager.state_dict(), self.tensors])
+
+
+def _plain(value):
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.requires_grad, value.detach().numpy().tobytes()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items() if key != "issuer"}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
 VERBS = {
@@ -62,4 +81,10 @@ VERBS = {
     "load": lambda run: run.manager.load_state_dict(run.saved),
     "compact": lambda run: run.manager.compact(),
     "unwrap": lambda run: run.manager.unwrap(force=True),
+}
+CHANGES = {
+    **{verb: call for verb, call in VERBS.items() if verb not in ("snapshot", "save", "unwrap")},
+    "remove_group": lambda run: run.manager.remove_group(0),
+    "freeze whole": lambda run: run.manager.freeze(["a", "large"], state="drop"),
+    "step": lambda run: run.manager.step(),
 }

@@ -11,7 +11,7 @@ from optimgr._checkpoint.fitting import Fit
 from optimgr._checkpoint.metadata import dtype_name
 from optimgr._checkpoint.reading import Checkpoint
 from optimgr._checkpoint.regrouping import Draft
-from optimgr._copying import cloned
+from optimgr._copying import cloned, mapped
 from optimgr._edit.edit import Edit
 from optimgr._kernels.layout import Layout, require_memory
 from optimgr._optimizers.rule import Entry, Rule, new_step
@@ -78,10 +78,6 @@ def _placed(
         return dtype_name(value.dtype) == dtype
 
     def place(key: str, value: Any) -> Any:
-        if type(value) is dict:
-            return {name: place(name, item) for name, item in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(place(key, item) for item in value)
         if key == "step" and rule.kernel is not None:
             return new_step(float(value), group, tensor.device)
         if not isinstance(value, Tensor):  # An old torch kept counts as numbers.
@@ -100,7 +96,7 @@ def _placed(
             return entries.relaid(value, wanted)
         return value.detach().to(wanted.device, wanted.dtype, copy=True)
 
-    return {key: place(key, value) for key, value in entry.items()}
+    return {key: mapped(place, value, key) for key, value in entry.items()}
 
 
 def _shard_like(sharded: Any, whole: Tensor, dtype: torch.dtype) -> Tensor:

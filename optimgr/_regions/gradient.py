@@ -218,8 +218,10 @@ def _assign(_: Any, target: Tensor, source: Tensor, *__: Any) -> Any:
 
 def _add(op: Any, first: Tensor, second: Tensor, *, alpha: Any = 1) -> Any:
     """Accumulation only. With any other `alpha` this is some optimizer's update."""
-    if alpha != 1 or not isinstance(second, Tensor) or first.shape != second.shape:
+    if alpha != 1:
         return NotImplemented
+    if not isinstance(second, Tensor) or first.shape != second.shape:
+        return op(*_densely((first, second))) if op.overloadpacket is aten.add else NotImplemented
     if op.overloadpacket is aten.add:
         if first.is_sparse or _is_dense(second):
             first, second = second, first
@@ -318,6 +320,7 @@ _SUPPORTED: dict[str, Callable[..., Any]] = {
     "mul_ div_ clamp_ clamp_min_ clamp_max_ neg_ sign_ nan_to_num_": _change,
     "_foreach_mul_ _foreach_div_ _foreach_clamp_min_ _foreach_clamp_max_": _change_each,
     "_amp_foreach_non_finite_check_and_unscale_": _change_each,
+    "masked_fill_": lambda op, g, mask, fill: NotImplemented if fill else _change(op, g, mask, 0),
     "zero_": _empty,
     "_foreach_zero_": _empty_each,
     "linalg_vector_norm norm": _norm,

@@ -29,16 +29,11 @@ def children(scheduler: LRScheduler) -> Iterator[LRScheduler]:
 
 def family(roots: Iterable[LRScheduler]) -> list[LRScheduler]:
     """`roots` and all that is nested in them, each once, parents first."""
-    found: dict[int, LRScheduler] = {}
-
-    def visit(scheduler: LRScheduler) -> None:
-        if id(scheduler) not in found:
+    found, waiting = dict[int, LRScheduler](), list(roots)[::-1]
+    while waiting:
+        if id(scheduler := waiting.pop()) not in found:
             found[id(scheduler)] = scheduler
-            for child in children(scheduler):
-                visit(child)
-
-    for root in roots:
-        visit(root)
+            waiting += list(children(scheduler))[::-1]
     return list(found.values())
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from optimgr._arena.chunks import on_huge_pages
+from optimgr._copying import mapped
 from optimgr._kernels.layout import Layout, require_memory
 from optimgr._optimizers.rule import Entry, Group, Rule, new_step
 
@@ -62,8 +63,6 @@ def converted(entry: Entry, old: Layout, new: Layout, rule: Rule) -> Entry:
     """
 
     def convert(key: str, value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(convert(key, item) for item in value)
         if not isinstance(value, Tensor):
             return value
         if rule.is_scalar(key, value, old.shape):
@@ -79,5 +78,5 @@ def converted(entry: Entry, old: Layout, new: Layout, rule: Rule) -> Entry:
         return value.to(device, dtype)
 
     with torch.inference_mode(False):
-        converted = {key: convert(key, value) for key, value in entry.items()}
+        converted = {key: mapped(convert, value, key) for key, value in entry.items()}
     return {key: value for key, value in converted.items() if value is not entry[key]}

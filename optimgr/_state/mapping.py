@@ -130,15 +130,19 @@ class StateMapping(MutableMapping[Any, Entry]):
 class _Items(ItemsView[Any, Entry]):
     """It skips what another thread removes meanwhile, where `state[key]` would put it back."""
 
-    _mapping: StateMapping
+    def __init__(self, state: StateMapping) -> None:
+        super().__init__(state)
+        self._state = state
 
     def __iter__(self) -> Iterator[tuple[Any, Entry]]:
-        state = self._mapping
+        state = self._state
         return ((key, entry) for key in state if (entry := state.get(key, ...)) is not ...)
 
 
 class _Values(ValuesView[Entry]):
-    _mapping: StateMapping
+    def __init__(self, state: StateMapping) -> None:
+        super().__init__(state)
+        self._state = state
 
     def __iter__(self) -> Iterator[Entry]:
-        return (entry for _, entry in self._mapping.items())
+        return (entry for _, entry in _Items(self._state))

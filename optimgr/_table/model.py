@@ -1,7 +1,7 @@
 """Reading a model's tree by the names that its author gave it, without wrappers' prefixes."""
 
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain
 
 from torch import Tensor, nn
 
@@ -21,21 +21,15 @@ def spellings(name: str) -> Iterator[str]:
         yield (name := name.removeprefix("module."))
 
 
-def modules(root: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+def modules(
+    root: nn.Module, path: str = "", above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, nn.Module]]:
     """Every module under every one of its paths, in the order of declaration."""
-    above: set[int] = set()
-
-    def visit(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-        if id(module) in above:  # A child that refers back to its parent.
-            return
-        yield path, module
-        above.add(id(module))
-        for name, child in children(module).items():
+    if id(root := peel(root)) not in above:  # A child may refer back to its parent.
+        yield path, root
+        for name, child in children(root).items():
             if child is not None:
-                yield from visit(join(path, name), peel(child))
-        above.remove(id(module))
-
-    return visit(path, peel(root))
+                yield from modules(child, join(path, name), (*above, id(root)))
 
 
 def parameters(root: nn.Module, path: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -81,21 +75,17 @@ def look_up(root: nn.Module, path: str) -> nn.Module | Tensor | None:
 def newest_first(root: nn.Module, limit: int) -> Iterator[tuple[str, Tensor]]:
     """Parameters in reverse order of declaration, from at most `limit` entries of the tree."""
 
-    def entries(path: str, module: nn.Module) -> Iterator[tuple[str, str, object]]:
+    def entries(path: str, module: nn.Module) -> Iterator[tuple[str, object]]:
         tables = own_parameters(module).items(), children(module).items()
-        return ((path, name, item) for name, item in chain(*map(reversed, tables)))
+        return ((join(path, name), item) for name, item in chain(*map(reversed, tables)))
 
-    def visit() -> Iterator[tuple[str, str, object]]:
-        stack = [entries("", peel(root))]
-        while stack:
-            if (entry := next(stack[-1], None)) is None:
-                stack.pop()
-                continue
-            yield entry
-            path, name, item = entry
-            if isinstance(item, nn.Module):
-                stack.append(entries(join(path, name), peel(item)))
-
-    for path, name, item in islice(visit(), limit):
-        if isinstance(item, Tensor):
-            yield join(path, name), item
+    stack = [entries("", peel(root))]
+    while stack and (limit := limit - 1) >= 0:
+        path, item = next(stack[-1], ("", ...))
+        if item is ...:
+            del stack[-1]
+            limit += 1
+        elif isinstance(item, nn.Module):
+            stack.append(entries(path, peel(item)))
+        elif isinstance(item, Tensor):
+            yield path, item

@@ -189,7 +189,7 @@ def _collect_pattern(table: ParamTable, selection: Selection, pattern: str) -> N
     stem = re.split(r"[*?[]", pattern)[0].rpartition(".")[0]
     root = tree.look_up(model, stem) if stem and model is not None else None
     if isinstance(root, nn.Module) and not any(map(matches, table.names.bearers)):
-        items, outside = _items_in(root, stem), {}  # Nothing elsewhere can match.
+        items, outside = _items_in(root, stem), dict[str, Tensor]()  # Nothing elsewhere can match.
     else:
         items, outside = _all_names(table)
     paths, others = list(filter(matches, items)), list(filter(matches, outside))

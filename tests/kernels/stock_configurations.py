@@ -12,6 +12,7 @@ import torch
 from torch.testing._internal.common_optimizers import optim_db
 
 from optimgr import OptimizerManager
+from tests.kernels.only import kernels_only
 from tests.oracle import assert_trained_alike, make_params, twins_of
 
 
@@ -40,7 +41,10 @@ def check(info, kwargs, dtype, backend):
     manager = OptimizerManager(info.optim_cls(params, **copy.deepcopy(kwargs)), backend=backend)
     stock = info.optim_cls(twins, **copy.deepcopy(kwargs))
     train(info, stock, twins)
-    train(info, manager, params)
+    shares = {share.backend for share in manager.stats().backends}
+    assert "failed" not in str(manager.stats()), manager.stats()
+    with kernels_only(shares == {"numba"}):
+        train(info, manager, params)
     assert_trained_alike(manager, params, stock, twins, exact=backend == "torch")
 
 

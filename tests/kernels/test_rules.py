@@ -37,6 +37,7 @@ CASES = {
 }
 full_cases = pytest.mark.parametrize(("cls", "options"), FULL.values(), ids=FULL)
 
+pytestmark = pytest.mark.usefixtures("_kernels_only")
 # Sizes around vector widths, some packed and one not, with enough in all for several threads.
 SHAPES = [(1,), (7,), (4, 4), (33,), (3, 5, 17), (9001,), (150_001,), (2,)]
 STEPS = 12
@@ -59,12 +60,11 @@ def run(optimizer, params, steps=STEPS, thread_count=1):
     return optimizer
 
 
-def compare(monkeypatch, cls, options, params):
+def compare(cls, options, params):
     """Train through the kernels alone and compare with stock. Returns each one's states."""
     twins = twins_of(params)
     stock = run(cls(twins, **options), twins)
     manager = OptimizerManager(cls(params, **options), backend="numba")
-    monkeypatch.setattr(cls, "step", lambda *_: pytest.fail("torch's own code was used"))
     assert_trained_alike(run(manager, params, thread_count=2), params, stock, twins)
     return [manager.state[p] for p in params], [stock.state[p] for p in twins]
 
@@ -73,8 +73,8 @@ def compare(monkeypatch, cls, options, params):
     "dtype", [torch.float32, torch.float64, torch.complex64, torch.complex128], ids=str
 )
 @pytest.mark.parametrize(("cls", "options"), CASES.values(), ids=CASES)
-def test_values_and_state_are_stock(monkeypatch, cls, options, dtype):
-    compare(monkeypatch, cls, options, make_params(*SHAPES, dtype=dtype))
+def test_values_and_state_are_stock(cls, options, dtype):
+    compare(cls, options, make_params(*SHAPES, dtype=dtype))
 
 
 @full_cases
@@ -96,7 +96,7 @@ def test_a_kernel_that_ignored_any_one_option_would_fail(cls, options):
 
 
 @full_cases
-def test_every_dense_layout_is_stepped_by_a_kernel(monkeypatch, cls, options):
+def test_every_dense_layout_is_stepped_by_a_kernel(cls, options):
     def laid_out(shape, order):
         (param,) = make_params(shape)
         return nn.Parameter(torch.empty_permuted(shape, order).copy_(param.detach()))
@@ -111,7 +111,7 @@ def test_every_dense_layout_is_stepped_by_a_kernel(monkeypatch, cls, options):
     ]
     ours, theirs = (
         [value.squeeze().stride() for entry in entries for value in entry.values()]
-        for entries in compare(monkeypatch, cls, options, params)
+        for entries in compare(cls, options, params)
     )
     assert ours == theirs
 

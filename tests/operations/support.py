@@ -127,15 +127,27 @@ def ids(tensors):
 
 
 def fingerprint(manager, model=None):
-    params = [p for group in manager.param_groups for p in group["params"]]
+    table, params = manager._table, [p for group in manager.param_groups for p in group["params"]]
     groups = [{k: v for k, v in g.items() if k != "params"} for g in manager.param_groups]
     return [
         members(manager),
         copy.deepcopy(groups),
         state_of(manager, params),
-        [(p.requires_grad, manager.is_frozen(p), copy.deepcopy(p.grad)) for p in params],
+        [
+            (
+                p.requires_grad,
+                manager.is_frozen(p),
+                p.grad is not None and p.grad.to_dense().clone(),
+            )
+            for p in params
+        ],
         [group.name for group in manager.groups],
         len(manager.state),
+        {slot: copy.deepcopy(c.grids) for slot, c in manager._store.all_clocks().items()},
+        copy.deepcopy(table.frozen_cells),
+        {slot: len(regions) for slot, regions in table.restrictions.items()},
+        [copy.deepcopy(list(column.read())) for column in table.schedules._columns],
+        table.schedules.lineage(),
         model and [module.training for module in model.modules()],
         model and [buffer.clone() for buffer in model.buffers()],
     ]

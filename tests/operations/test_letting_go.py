@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn, optim
 
-from optimgr import OptimizerManager
+from optimgr import OptimgrError, OptimizerManager
+from tests.operations.support import Net, fit
 from tests.oracle import make_params
 
 
@@ -33,3 +34,34 @@ def test_a_held_layer_without_parameters_goes_with_the_module_around_it(verb):
     getattr(manager, verb)(block.parameters())
     model(torch.randn(4, 3))
     assert block[1].num_batches_tracked == 1
+
+
+@pytest.mark.parametrize("on_manager", [False, True], ids=["on the optimizer", "on the manager"])
+@pytest.mark.parametrize("cls", [optim.Adam, optim.NAdam])
+def test_dropping_everything_frees_the_weights_without_the_collector(cls, on_manager):
+    def run():
+        model = Net()
+        manager = OptimizerManager(optimizer := cls(model.parameters()), model, track_grads=True)
+        manager.attach(optim.lr_scheduler.StepLR(manager if on_manager else optimizer, 1))
+        manager.register_step_post_hook(lambda *_: None)
+        fit(model, manager, 3)
+        manager.freeze("body")
+        manager.freeze("head.weight", index=[0])
+        manager.load_state_dict(manager.state_dict())
+        assert manager.group(0) is manager.groups[0]
+        return [weakref.ref(p) for p in model.parameters()]
+
+    run()  # Compiling leaves frames in cycles.
+    gc.disable()
+    try:
+        assert [weight() for weight in run()] == [None] * 6
+    finally:
+        gc.enable()
+
+
+def test_an_optimizer_that_outlives_its_manager_is_still_kept_right():
+    (p,) = make_params((3,))
+    OptimizerManager(optimizer := optim.Adam([p])).freeze(p, index=[0])
+    gc.collect()
+    with pytest.raises(OptimgrError, match="frozen region"):
+        optimizer.step()

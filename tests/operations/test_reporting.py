@@ -1,11 +1,14 @@
 """Groups, stats and the summary."""
 
+from contextlib import nullcontext
+
 import attrs
 import pytest
 import torch
 from torch import nn, optim
 
 from optimgr import OptimizerManager
+from tests.kernels.only import kernels_only
 from tests.operations.support import ids, managed_net, packed_and_not
 from tests.oracle import make_params, train
 
@@ -71,3 +74,26 @@ def test_summary_and_repr_stay_short():
     assert len(lines) <= 60
     assert max(map(len, [*lines, repr(manager), repr(manager.group(0))])) <= 100
     assert "3,000" in lines[0]
+
+
+@pytest.mark.parametrize(
+    ("make", "transposed", "why"),
+    [
+        (optim.Adam, False, None),
+        (optim.Adam, True, "not contiguous"),
+        (optim.NAdam, False, "NAdam"),
+    ],
+)
+def test_stats_say_when_regions_take_the_slow_route(make, transposed, why):
+    p, _ = params = make_params((3, 3), (2,))
+    p.data = p.data.t() if transposed else p.data
+    manager = OptimizerManager(make(params))
+    manager.freeze(p, index=[0])
+    slow = [
+        (s.backend, s.tensors, why in s.reason)
+        for s in manager.stats().backends
+        if "slow route" in s.reason
+    ]
+    assert slow == ([] if why is None else [("torch", 1, True)])
+    with kernels_only(), pytest.raises(AssertionError) if why else nullcontext():
+        train([(manager, params[:1])], 1)

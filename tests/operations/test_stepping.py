@@ -425,3 +425,17 @@ def test_gradients_are_cleared_even_while_a_list_is_half_edited():
     manager.param_groups[0]["params"][1] = params[0]
     manager.zero_grad()
     assert params[0].grad is None
+
+
+def test_a_step_from_an_older_gradient_hook_sees_the_gradient():
+    def run(wrap):
+        (p,) = make_params((3,))
+        p.register_post_accumulate_grad_hook(lambda _: (optimizer.step(), optimizer.zero_grad())[0])
+        optimizer = wrap(optim.Adam([p]))
+        for _ in range(3):
+            p.square().sum().backward()
+        return p
+
+    assert_same(
+        run(lambda stock: OptimizerManager(stock, track_grads=True)), run(lambda stock: stock)
+    )

@@ -218,3 +218,13 @@ def test_private_flags_of_a_fused_optimizer_are_not_forwarded():
     optimizer = optim.AdamW(make_params((3,)), fused=True)
     assert optimizer._step_supports_amp_scaling
     assert not getattr(OptimizerManager(optimizer), "_step_supports_amp_scaling", False)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("unwrapped", [False, True])
+def test_a_scheduler_on_the_manager_is_quiet_when_the_optimizer_steps(unwrapped):
+    optimizer = optim.SGD(params := make_params((3,)), lr=0.1)
+    scheduler = optim.lr_scheduler.StepLR(manager := OptimizerManager(optimizer), 1, gamma=0.5)
+    train([(manager.unwrap() if unwrapped else optimizer, params)], 1)
+    scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == 0.05

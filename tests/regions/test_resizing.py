@@ -206,3 +206,42 @@ def test_running_out_of_memory_in_a_resize_loses_nothing(monkeypatch):
         with pytest.raises(torch.OutOfMemoryError):
             manager.grow(p, values(1, 2))
         step(manager, p, oracle, [...])
+
+
+def test_prune_says_what_it_skips_but_not_what_follows_by_itself():
+    model = nn.Sequential(nn.BatchNorm1d(4))
+    model.register_buffer("visits", torch.zeros(4))
+    manager = OptimizerManager(optim.Adam(model.parameters()), model)
+    with pytest.warns(UserWarning, match="left 'visits' as"):
+        manager.prune([model[0], model[0].running_mean, model.visits], [0, 2])
+    assert (len(model[0].running_mean), len(model.visits)) == (2, 4)
+
+
+def test_a_group_norm_takes_groups_that_divide_and_resumes_with_them():
+    def build():
+        model = nn.Sequential(nn.GroupNorm(4, 8))
+        return model, OptimizerManager(optim.Adam(model.parameters()), model)
+
+    (model, manager), (twin, resumed) = build(), build()
+    with pytest.warns(UserWarning, match="GroupNorm.* takes 2"):
+        manager.prune(model, torch.arange(6))
+    for param in model.parameters():
+        manager.grow(param, torch.ones(2))
+    resumed.load_state_dict(manager.state_dict())
+    twin.load_state_dict(model.state_dict())
+    inputs = torch.arange(24.0).view(1, 8, 3).square()
+    assert_same(twin(inputs), model(inputs), exact=True)
+
+
+@pytest.mark.parametrize("had", ["frozen rows", "clocks", "neither"])
+def test_a_swap_by_hand_warns_if_it_loses_something(had, recwarn):
+    (old,), (new,) = make_params((4, 2)), make_params((5, 2))
+    manager = OptimizerManager(optim.Adam([old]))
+    (part(old)[1] if had == "clocks" else old).sum().backward()
+    manager.step()
+    manager.freeze(old, index=[0] if had == "frozen rows" else [])
+    del manager.state[old]
+    manager.param_groups[0]["params"] = [new]
+    manager.stats()
+    manager.step()
+    assert ["step counts" in str(each.message) for each in recwarn] == [True] * (had != "neither")

@@ -6,6 +6,7 @@ from torch import nn, optim
 
 import optimgr
 from optimgr import OptimizerManager, part
+from tests.kernels.only import kernels_only
 from tests.oracle import assert_same, make_params, twins_of
 from tests.regions.elementwise import OPTIMIZERS, TUNED, Elementwise
 
@@ -52,7 +53,8 @@ def step(manager, p, oracle, indices, seed=0, ignored=None, **overrides):
         touched &= ~oracle.mask(ignored)
     before = p.detach().clone()
     manager.param_groups[0].update(overrides)
-    manager.step()
+    with kernels_only(manager._store.backends.enabled and p.is_contiguous() and p.itemsize > 2):
+        manager.step()
     manager.zero_grad()
     oracle.step(gradient, touched, **overrides)
     assert torch.equal(p[~touched], before[~touched])
