@@ -1,19 +1,18 @@
 """Churn tensors of mixed sizes, and fail unless process memory levels off. Needs Linux."""
 
 import argparse
-import mmap
 import random
 import statistics
-from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 from optimgr import OptimizerManager
 
 
 def resident_megabytes() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
+    return psutil.Process().memory_info().rss / 1e6
 
 
 def main() -> None:

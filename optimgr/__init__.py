@@ -7,7 +7,7 @@ from optimgr._errors import OptimgrError
 from optimgr._manager import OptimizerManager
 from optimgr._optimizers.known import register_optimizer
 from optimgr._regions.parts import part
-from optimgr._table.groups import Group
+from optimgr._table import Group
 from optimgr._verbs.snapshots import Snapshot
 
 _version_1.register()

@@ -1,6 +1,8 @@
-"""Facts about a million things, kept as arrays instead of a million objects."""
+"""Working with a million things: as arrays instead of objects, and without the cycle collector."""
 
+import gc
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, ClassVar, TypeAlias, TypeVar, cast
 
@@ -79,3 +81,15 @@ def split_by(keys: Ints) -> Iterator[tuple[int, Ints]]:
     order = np.argsort(keys, kind="stable")
     for positions in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
         yield int(keys[positions[0]]), positions
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many lasting objects, where its passes would take most of the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

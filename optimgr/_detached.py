@@ -43,10 +43,9 @@ def detached(module: nn.Module) -> Callable[..., Any]:
 
 
 def _run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if compiler.is_compiling():
-        # Shadows cannot be traced. As a decorator, `disable` would import the compiler for all.
-        return compiler.disable(_run_shadow)(module, args, kwargs)
-    return _run_shadow(module, args, kwargs)
+    # Shadows cannot be traced. As a decorator, `disable` would import the compiler for all.
+    run = compiler.disable(_run_shadow) if compiler.is_compiling() else _run_shadow
+    return run(module, args, kwargs)
 
 
 def _run_shadow(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

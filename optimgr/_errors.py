@@ -47,6 +47,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
+def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        hint = suggest(str(value), choices)
+        raise InvalidValueError(f"{name} must be one of {choices}, not {value!r}.{hint}")
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the first line up the stack that is neither ours nor torch's."""
     if (waiting := postponed.get()) is not None:

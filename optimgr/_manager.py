@@ -3,51 +3,37 @@
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Concatenate, Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
-from optimgr import _collector
 from optimgr._checkpoint import pickling
 from optimgr._checkpoint.hooks import Hooks
+from optimgr._columns import collector_paused
 from optimgr._distributed.ranks import Ranks, engine_for
-from optimgr._edit.catching_up import settle
-from optimgr._edit.edit import Edit
+from optimgr._edit import Edit, P, T
 from optimgr._errors import ConflictError, InvalidTypeError
 from optimgr._formats import MANAGER
 from optimgr._guard import Guard
 from optimgr._kernels.routing import Backends
 from optimgr._native import optimizers
 from optimgr._native.optimizers import STEPPED, OwnHook, hook_tables
-from optimgr._regions.indexing import Index
+from optimgr._regions import Index
 from optimgr._results import CompactionResult, LoadResult, Stats, SyncResult
 from optimgr._schedules import layers
-from optimgr._state.state_store import StateStore
-from optimgr._step import gradients, touching
+from optimgr._state import StateStore, settle
+from optimgr._step import gradients
 from optimgr._step.stepper import Stepper
-from optimgr._table.groups import Group
-from optimgr._table.reconciling import follow_groups
-from optimgr._table.table import ParamTable
-from optimgr._verbs import (
-    freezing,
-    membership,
-    regions,
-    replacing,
-    reporting,
-    resizing,
-    snapshots,
-    syncing,
-    targets,
-)
+from optimgr._table import Group, ParamTable, follow_groups
+from optimgr._verbs import freezing, membership, regions, replacing, reporting, resizing, snapshots
 from optimgr._verbs.placement import GroupRef
 from optimgr._verbs.snapshots import Snapshot
 from optimgr._verbs.spec import Effect, local, verb
-from optimgr._verbs.targets import Target
+from optimgr._verbs.targets import Target, names_only_managed, slots_named
 from optimgr._wiring import Wiring, is_managed
 
 FrozenState = Literal["keep", "drop", "offload"]
@@ -104,9 +90,7 @@ class OptimizerManager(Optimizer):
                 f"OptimizerManager wraps a torch.optim.Optimizer instance, not {optimizer!r:.80}."
             )
         if model is not None and not isinstance(model, nn.Module):
-            raise InvalidTypeError(
-                f"model must be an nn.Module or None, not {type(model).__name__}."
-            )
+            raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}.")
         if is_managed(optimizer):
             raise ConflictError(
                 f"This {type(optimizer).__name__} already has a manager. Use that one, or call its "
@@ -117,7 +101,7 @@ class OptimizerManager(Optimizer):
         for scheduler in list(schedulers) if isinstance(schedulers, Iterable) else [schedulers]:
             table.schedules.attach(scheduler, owners=(optimizer,))
 
-        @_collector.paused()
+        @collector_paused()
         def take_over() -> None:
             follow_groups(table)
             table.found()
@@ -144,14 +128,12 @@ class OptimizerManager(Optimizer):
         A mapping or `named_parameters()` also gives names. Values, gradients and `requires_grad`
         stay. Adding a managed parameter does nothing, unless that would move it, which raises.
         """
-        with self._edit() as edit:
-            return membership.add(self._table, edit, target, group, options)
+        return self._edit(membership.add, self._table, target, group, options)
 
     @verb(Effect.ADMITS, ordered=True, in_plans=False)
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a new group as torch does, but check its options and join it to the schedulers."""
-        with self._edit() as edit:
-            membership.add_param_group(self._table, edit, param_group)
+        self._edit(membership.add_param_group, self._table, param_group)
 
     @verb(Effect.LIMITS, ordered=False, in_plans=True)
     def remove(self, target: Target) -> None:
@@ -160,14 +142,12 @@ class OptimizerManager(Optimizer):
         Values and `requires_grad` stay: to stop training a layer that is still in use, freeze it.
         The order of the rest is kept, and a group left empty stays until `remove_group`.
         """
-        with self._edit() as edit:
-            membership.remove(self._table, edit, target)
+        self._edit(membership.remove, self._table, target)
 
     @verb(Effect.LIMITS, ordered=False, in_plans=False)
     def remove_group(self, group: GroupRef) -> None:
         """Remove a group and its members, even the last. The others keep their schedules."""
-        with self._edit() as edit:
-            membership.remove_group(self._table, edit, group)
+        self._edit(membership.remove_group, self._table, group)
 
     @verb(Effect.ADMITS, ordered=True, in_plans=False)
     def replace(
@@ -188,8 +168,8 @@ class OptimizerManager(Optimizer):
         State starts fresh unless `keep_state`, which needs equal shapes. `survivors` lists the
         slices of `old` along `dim` that lead `new`: they keep their state, and the rest are fresh.
         """
-        with self._edit() as edit:
-            replacing.replace(self._table, self._store, edit, old, new, keep_state, survivors, dim)
+        asked = old, new, keep_state, survivors, dim
+        self._edit(replacing.replace, self._table, self._store, asked)
 
     @verb(Effect.STATE, ordered=True, in_plans=True)
     def move(self, target: Target, *, group: GroupRef | None = None, **options: Any) -> None:
@@ -199,8 +179,7 @@ class OptimizerManager(Optimizer):
         were, rate and schedule included, so a target that spans unlike groups gets a new group for
         each: `NAME`, `NAME.1`, ...
         """
-        with self._edit() as edit:
-            membership.move(self._table, edit, target, group, options)
+        self._edit(membership.move, self._table, target, group, options)
 
     @verb(Effect.SYNCS, ordered=False, in_plans=False)
     def sync(self, *, keep_state: bool = False) -> SyncResult:
@@ -210,8 +189,7 @@ class OptimizerManager(Optimizer):
         it, fresh unless `keep_state` and the shape is the same. A reshaped one starts fresh. Others
         that are new to the model are added to the first group, and those that left it are removed.
         """
-        with self._edit() as edit:
-            return syncing.sync(self._table, self._store, edit, keep_state)
+        return self._edit(replacing.sync, self._table, self._store, keep_state)
 
     # Freezing
 
@@ -233,14 +211,9 @@ class OptimizerManager(Optimizer):
 
         With `index`, only that region of each tensor stops: its gradient is ignored.
         """
-        table, store = self._table, self._store
-        with self._edit() as edit:
-            if index is None:
-                freezing.freeze(table, edit, target, state, hold_stats)
-            else:
-                regions.freeze(
-                    table, store, edit, regions.named(table, store, target, index), state
-                )
+        if index is None:
+            return self._edit(freezing.freeze, self._table, target, state, hold_stats)
+        return self._edit(regions.freeze, self._table, self._store, target, index, state)
 
     @verb(Effect.ADMITS, ordered=True, in_plans=True)
     def freeze_except(
@@ -257,12 +230,8 @@ class OptimizerManager(Optimizer):
 
         With `index`, the target's own tensors are frozen too, but for that region.
         """
-        table, selection = self._table, freezing.thawable(self._table, target)
-        with self._edit() as edit:
-            freezing.thaw(table, edit, selection, group, options)
-            freezing.freeze_others(table, edit, selection, state, hold_stats)
-            if index is not None:
-                regions.thaw(table, edit, selection, index, only=True)
+        thawing = freezing.Thawing(freezing.thawable(self._table, target), index, group, options)
+        self._edit(freezing.freeze_except, self._table, thawing, state, hold_stats)
 
     @verb(Effect.ADMITS, ordered=True, in_plans=True)
     def thaw(
@@ -278,21 +247,15 @@ class OptimizerManager(Optimizer):
         With a group or options it also does `move`. A parameter that is not managed is added.
         With `index`, only that region thaws, and whatever else was not training stays frozen.
         """
-        table, selection = self._table, freezing.thawable(self._table, target)
-        with self._edit() as edit:
-            freezing.thaw(table, edit, selection, group, options)
-            if index is not None:
-                regions.thaw(table, edit, selection, index, only=False)
+        thawing = freezing.Thawing(freezing.thawable(self._table, target), index, group, options)
+        self._edit(freezing.thaw, self._table, thawing)
 
     @verb(Effect.STATE, ordered=False, in_plans=True)
     def reset_state(self, target: "Target | None" = None, *, index: Index = None) -> None:
         """Make state and step counts as newly built. Values, gradients and schedulers stay."""
-        table, store = self._table, self._store
-        with self._edit() as edit:
-            if index is None:
-                freezing.reset_state(table, edit, target)
-            else:
-                regions.reset_state(table, store, edit, regions.named(table, store, target, index))
+        if index is None:
+            return self._edit(freezing.reset_state, self._table, target)
+        return self._edit(regions.reset_state, self._table, self._store, target, index)
 
     # Regions and sizes
 
@@ -305,10 +268,7 @@ class OptimizerManager(Optimizer):
         """
         if engine := self._ranks.engine:
             engine.note_restriction()
-        with self._edit() as edit:
-            regions.restrict(
-                self._table, edit, regions.named(self._table, self._store, target, index)
-            )
+        self._edit(regions.restrict, self._table, self._store, target, index)
 
     @verb(Effect.RESIZES, ordered=True, in_plans=False)
     def grow(
@@ -320,8 +280,7 @@ class OptimizerManager(Optimizer):
         or take the state of the slices `state_from`, and a pending step does not touch them. Size
         attributes and running statistics of the layer that owns it follow; a bias does not.
         """
-        with self._edit() as edit:
-            resizing.grow(self._table, self._store, edit, p, values, dim, state_from)
+        self._edit(resizing.grow, self._table, self._store, p, values, dim, state_from)
 
     @verb(Effect.RESIZES, ordered=False, in_plans=False)
     def prune(self, target: Target, keep: Index, *, dim: int = 0) -> None:
@@ -330,8 +289,7 @@ class OptimizerManager(Optimizer):
         Survivors keep their state, clocks, frozen status and pending gradient. Size attributes and
         running statistics of the layers that own them follow; a bias does only when targeted.
         """
-        with self._edit() as edit:
-            resizing.prune(self._table, self._store, edit, target, keep, dim)
+        self._edit(resizing.prune, self._table, self._store, target, keep, dim)
 
     # Snapshots
 
@@ -353,8 +311,7 @@ class OptimizerManager(Optimizer):
         It clears the gradients of its parameters and, if it includes state, any state made since.
         Those no longer managed are skipped. Groups, freezing and schedulers stay as they are now.
         """
-        with self._edit() as edit:
-            snapshots.restore(self._table, self._store, edit, snapshot)
+        self._edit(snapshots.restore, self._table, self._store, snapshot)
 
     # Training
 
@@ -381,7 +338,7 @@ class OptimizerManager(Optimizer):
         """
         if engine := self._ranks.engine:
             engine.before_reading_gradients()
-        return touching.clip_grad_norm(self._table, self._store, max_norm, norm_type)
+        return gradients.clip_grad_norm(self._table, self._store, max_norm, norm_type)
 
     @local(Effect.LOCAL)
     def attach(self, scheduler: LRScheduler) -> None:
@@ -413,13 +370,13 @@ class OptimizerManager(Optimizer):
     @local(Effect.REPORTS)
     def __contains__(self, tensor: object) -> bool:
         """Whether this very tensor is managed, or all that a module or a string stands for."""
-        return targets.is_managed(self._table, tensor)
+        return names_only_managed(self._table, tensor)
 
     @local(Effect.LOOKS)
     def is_frozen(self, target: Target) -> bool:
         """Whether `freeze` holds for the whole of a tensor, or of every managed one in a target."""
-        slots = targets.managed(self._table, targets.select(self._table, target))
-        return len(slots) > 0 and bool(np.all(self._table.frozen_now(slots)))
+        slots = slots_named(self._table, target)
+        return len(slots) > 0 and bool(self._table.frozen_now(slots).all())
 
     @local(Effect.REPORTS)
     def stats(self) -> Stats:
@@ -445,7 +402,8 @@ class OptimizerManager(Optimizer):
         """
         from optimgr._checkpoint import saving  # Loaded on first use, like `loading`.
 
-        return saving.save(self._table, self._store, self._hooks("state_dict"))
+        hooks = Hooks(self, self._table.optimizer, "state_dict", self._guard)
+        return saving.save(self._table, self._store, hooks)
 
     @verb(Effect.REWINDS, ordered=False, in_plans=False)
     def load_state_dict(  # type: ignore[override]
@@ -465,11 +423,9 @@ class OptimizerManager(Optimizer):
         """
         from optimgr._checkpoint import loading
 
-        saved, hooks = state_dict if saved is None else saved, self._hooks("load_state_dict")
-        with self._edit() as edit:
-            return loading.load(
-                self._table, self._store, edit, hooks, saved, strict=strict, by_position=by_position
-            )
+        hooks = Hooks(self, self._table.optimizer, "load_state_dict", self._guard)
+        request = loading.Request(state_dict if saved is None else saved, strict, by_position)
+        return self._edit(loading.load, self._table, self._store, hooks, request)
 
     @local(Effect.LOCAL)
     def unwrap(self, *, force: bool = False) -> Optimizer:
@@ -479,8 +435,7 @@ class OptimizerManager(Optimizer):
         schedulers are no longer aligned. The manager refuses all further calls. Without `force` it
         refuses while step counts differ within a tensor or a region is frozen.
         """
-        with self._edit() as edit:
-            return self._wiring.unwrap(edit, force)
+        return self._edit(self._wiring.unwrap, force)
 
     # Being an Optimizer. Other attributes are not forwarded: GradScaler would take a fused
     # optimizer's private flags for the manager's, and apply gradients that are still scaled.
@@ -546,7 +501,7 @@ class OptimizerManager(Optimizer):
         vars(self).update(hook_tables("state_dict", "load_state_dict"))
         guard, self._table, self._ranks = self._guard, table, Ranks()
         self._store = store = StateStore(table, backends, guard, auto_compact=auto_compact)
-        self._edit, self._stepper = partial(Edit, table, store, guard), Stepper(table, store, guard)
+        self._stepper = Stepper(table, store, guard)
         self._wiring = Wiring(table, store, self._stepper, guard)
         self._kept: list[object] = [table.optimizer]  # The parts refer to these only weakly.
 
@@ -571,8 +526,8 @@ class OptimizerManager(Optimizer):
         twin._kept = []
         return twin
 
-    def _hooks(self, method: str) -> Hooks:
-        return Hooks(self, self._table.optimizer, method, self._guard)
+    def _edit(self, write: Callable[Concatenate[Edit, P], T], *args: P.args, **kw: P.kwargs) -> T:
+        return Edit(self._table, self._store, self._guard).run(write, *args, **kw)
 
     @local(Effect.REPORTS)
     def _facts(self) -> dict[str, Any]:
@@ -582,7 +537,6 @@ class OptimizerManager(Optimizer):
     def _hook(
         self, register: Callable[..., RemovableHandle], hook: Callable[..., Any]
     ) -> RemovableHandle:
-        me, twin = weakref.ref(self), self._without_kept()
-        handle = register(OwnHook(lambda _, args, kwargs: hook(me() or twin, args, kwargs)))
-        self._wiring.handles.append(handle)
-        return handle
+        me, twin, handles = weakref.ref(self), self._without_kept(), self._wiring.handles
+        handles.append(register(OwnHook(lambda _, args, kwargs: hook(me() or twin, args, kwargs))))
+        return handles[-1]

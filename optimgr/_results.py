@@ -44,10 +44,8 @@ class SyncResult:
 class LoadResult:
     """The names of what was not loaded.
 
-    Attributes:
-        missing: Managed parameters of which the checkpoint knows nothing.
-        unexpected: Saved parameters and held layers that are neither in the model nor managed.
-        mismatched: Parameters that are in both, but whose saved shape or state does not fit.
+    `missing` are managed, but unknown to the checkpoint. `unexpected` are saved, but neither in the
+    model nor managed. `mismatched` are in both, but their saved shape or state does not fit.
     """
 
     missing: tuple[str, ...] = ()

@@ -7,20 +7,14 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from optimgr._edit.catching_up import catch_up
-from optimgr._edit.edit import Edit
+from optimgr._edit import Edit
 from optimgr._errors import warn
 from optimgr._guard import Guard
 from optimgr._native.optimizers import STEPPED, OwnHook
-from optimgr._state import memory
-from optimgr._state.conforming import conform, unparked
-from optimgr._state.state_store import StateStore
+from optimgr._state import StateStore, catch_up, conform, memory, unparked
+from optimgr._step.gradients import refuse_regions
 from optimgr._step.stepper import Stepper
-from optimgr._step.touching import refuse_regions
-from optimgr._table.groups import METADATA_KEY
-from optimgr._table.options import GroupWatch
-from optimgr._table.reconciling import roster
-from optimgr._table.table import ParamTable
+from optimgr._table import METADATA_KEY, GroupWatch, ParamTable, roster
 
 
 class Wiring:

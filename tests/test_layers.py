@@ -23,7 +23,7 @@ LAYERS = [
     ("_kernels",),
     ("_optimizers", "_guard"),
     ("_native", "_formats"),
-    ("_columns", "_collector", "_errors", "_results"),
+    ("_columns", "_errors", "_results"),
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 
@@ -64,7 +64,7 @@ print(*{name.partition(".")[0] for name in sys.modules.keys() - before})
 """
     loaded = set(run_python("-c", script).split())
     assert "optimgr" in loaded
-    assert not loaded & {"numba", "llvmlite", "triton", "lightning", "rich", "matplotlib"}
+    assert not loaded & {"numba", "llvmlite", "triton", "lightning", "rich", "psutil", "matplotlib"}
 
 
 def test_only_their_owners_write_a_parameters_facts():

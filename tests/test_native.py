@@ -12,7 +12,7 @@ from tests.operations.support import ROOT, Solos, run_python
 from tests.oracle import make_params
 
 SOURCES = {path: ast.parse(path.read_text()) for path in (ROOT / "optimgr").rglob("*.py")}
-NAMED_TUPLES = {"_replace"}
+NAMED_TUPLES = {"_replace", "_asdict"}
 
 
 def attributes(tree):

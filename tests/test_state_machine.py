@@ -13,8 +13,7 @@ from functools import partial
 import attrs
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, settings, strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
@@ -26,7 +25,7 @@ from hypothesis.stateful import (
 from torch import nn
 
 from optimgr import OptimgrError, OptimizerManager, part
-from optimgr._arena import compaction, ledger
+from optimgr._arena import ledger
 from tests.invariants import violations
 from tests.kernels.only import kernels_only
 from tests.moments import Other, interrupt, run_with
@@ -435,7 +434,7 @@ def test_any_sequence_of_verbs(name, backend, monkeypatch):
     # Tiny chunks, so that holes, sweeps, compaction and large tensors all occur.
     monkeypatch.setattr(ledger, "CHUNK_BYTES", 512)
     monkeypatch.setattr(ledger, "LARGEST_BLOCK", 160)
-    monkeypatch.setattr(compaction, "_TOLERATED_BYTES", 0)
+    monkeypatch.setattr(ledger, "_TOLERATED_BYTES", 0)
     examples = os.environ.get("OPTIMGR_EXAMPLES")
     run_state_machine_as_test(
         lambda: Training(name, backend),

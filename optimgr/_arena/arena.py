@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from optimgr._arena import compaction
+from optimgr._arena import ledger
 from optimgr._arena.chunks import new_chunk
 from optimgr._arena.ledger import Ledger
 from optimgr._columns import Ints, Rows, split_by
@@ -23,8 +24,7 @@ class Arena:
     """Blocks of bytes on any number of devices. `copy` carries out its transfers."""
 
     def __init__(self, copy: Callable[[Transfer], None]) -> None:
-        self._copy = copy
-        self._ledger = Ledger()
+        self._copy, self._ledger = copy, Ledger()
         self._memory: dict[int, Tensor] = {}
         self._devices: list[torch.device] = []  # By pool, less one.
         self._freed = 0  # Since `tidy` last looked.
@@ -58,8 +58,7 @@ class Arena:
         """Part of a block as a storage of its own, which keeps its chunk's memory alive."""
         start += int(self._ledger.blocks.offset[block])
         chunk = self._memory[int(self._ledger.blocks.chunk[block])]
-        part: torch.UntypedStorage = chunk.untyped_storage()[start : start + size]
-        return part
+        return cast(torch.UntypedStorage, chunk.untyped_storage()[start : start + size])
 
     def pin(self, block: int) -> None:
         self._ledger.chunks.pins[self._ledger.blocks.chunk[block]] += 1
@@ -77,9 +76,9 @@ class Arena:
             origins = np.arange(len(sources))
             self._copy(Transfer(self._memory[chunk], offsets, sources, origins, 0 * sizes, sizes))
 
-    def read(self, blocks: Ints, sizes: Ints, target: Tensor, offsets: Ints) -> None:
-        """Copy the first `sizes` bytes of blocks into `target`, which is on their device."""
-        rows = self._ledger.blocks
+    def read(self, blocks: Ints, sizes: Ints, target: Tensor) -> None:
+        """Copy the first `sizes` bytes of blocks one after another to `target`, on their device."""
+        rows, offsets = self._ledger.blocks, np.cumsum(sizes) - sizes
         chunks = np.flatnonzero(np.bincount(rows.chunk[blocks]))
         sources = [self._memory[chunk] for chunk in chunks.tolist()]
         origins = np.searchsorted(chunks, rows.chunk[blocks])
@@ -88,7 +87,7 @@ class Arena:
     def compact(self, max_bytes: int | None = None) -> int:
         """Close all holes outside pinned chunks. Returns the bytes moved."""
         self._release_empty()
-        return self._evacuate(compaction.all_with_holes(self._ledger), max_bytes)
+        return self._evacuate(ledger.all_with_holes(self._ledger), max_bytes)
 
     def tidy(self) -> None:
         """Compact a portion, if holes have piled up and there is memory to do it in."""
@@ -96,18 +95,18 @@ class Arena:
             freed, self._freed = self._freed, 0
             self._release_empty()
             with suppress(torch.OutOfMemoryError, MemoryError):
-                self._evacuate(compaction.overdue(self._ledger, freed), None)
+                self._evacuate(ledger.overdue(self._ledger, freed), None)
 
     def _evacuate(self, chunks: Ints, max_bytes: int | None) -> int:
         moved = 0
-        for batch in compaction.batches(self._ledger, chunks, max_bytes):
+        for batch in ledger.batches(self._ledger, chunks, max_bytes):
             try:
                 moved += self._move(batch)
             finally:
                 self._release_empty()
         return moved
 
-    def _move(self, batch: compaction.Batch) -> int:
+    def _move(self, batch: ledger.Batch) -> int:
         pool, blocks, sizes, homes, counts, shares = batch
         total, offsets = int(shares.sum()), sizes.cumsum() - sizes
         chunk = self._open(pool, total, at_once=True)

@@ -10,6 +10,7 @@ import functools
 import mmap
 import sys
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,9 @@ _MAPPED_FROM = 256 << 10  # Bytes.
 # Mappings that nothing uses any more, smallest first. New pages make compaction thrice as slow.
 _spare: list[mmap.mmap] = []
 _MOST_SPARE = 2
+_HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25  # The second is in Linux since 6.1.
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def new_chunk(capacity: int, device: torch.device, *, at_once: bool = False) -> Tensor:
@@ -40,7 +44,11 @@ def new_chunk(capacity: int, device: torch.device, *, at_once: bool = False) -> 
 
 
 def _mapped(capacity: int, at_once: bool) -> Tensor:
-    pages = _take_spare(capacity) if at_once or len(_spare) > 1 else None
+    pages = None
+    with suppress(IndexError, BufferError, OSError):
+        if at_once or len(_spare) > 1:
+            (spare := _spare.pop()).resize(capacity)
+            pages = spare
     if pages is None:
         pages = mmap.mmap(-1, capacity, mmap.MAP_PRIVATE)  # A forked child trains a copy.
     array = np.frombuffer(pages, np.uint8)  # It lives as long as any view of the chunk.
@@ -48,24 +56,10 @@ def _mapped(capacity: int, at_once: bool) -> Tensor:
     return torch.from_numpy(array)
 
 
-def _take_spare(capacity: int) -> mmap.mmap | None:
-    try:
-        pages = _spare.pop()
-        pages.resize(capacity)
-    except (IndexError, BufferError, OSError):
-        return None
-    return pages
-
-
 def _keep(pages: mmap.mmap) -> None:
     _spare.append(pages)
     _spare.sort(key=len)
     del _spare[:-_MOST_SPARE]
-
-
-_HUGE_PAGE = 2 << 20
-_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25  # The second is in Linux since 6.1.
-_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def on_huge_pages(tensor: Tensor) -> Tensor:

@@ -1,15 +1,19 @@
-"""Which bytes of which chunk each block takes. Integers only: no memory is touched here."""
+"""Where each block lies, and which blocks to move. No memory is touched here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from optimgr._columns import Columns, Ints, column
+from optimgr._columns import Columns, Ints, column, split_by
 
 CHUNK_BYTES = 16 << 20  # Compaction pays some 0.6 ms per chunk, against 3 ms for its copy.
 LARGEST_BLOCK = 512 << 10  # So that little of a chunk goes unused at its end.
 _SMALLEST_CHUNK = 16 << 10
 _ALIGNMENT = 16  # The widest dtype, and a GPU's vector load.
+_Holes = tuple[int, list[list[int]]]  # A chunk, and the start and stop of each.
+_TOLERATED_SHARE = 0.15  # Of the used bytes. Below it, reuse fills holes as fast as they come.
+_TOLERATED_BYTES = 64 << 10
 
 
 class Blocks(Columns):
@@ -40,11 +44,10 @@ class Ledger:
     """
 
     def __init__(self) -> None:
-        self.blocks = Blocks()
-        self.chunks = Chunks()
+        self.blocks, self.chunks = Blocks(), Chunks()
         self.has_empty_chunks = False  # Perhaps.
         self.scales: dict[int, int] = {}  # For pools whose chunks are a multiple of the usual.
-        self._holes: dict[int, tuple[int, list[list[int]]]] = {}  # Pool: chunk, [start, stop]s.
+        self._holes: dict[int, _Holes] = {}  # By pool.
 
     def largest_chunk(self, pool: int) -> int:
         return CHUNK_BYTES * self.scales.get(pool, 1)
@@ -57,9 +60,8 @@ class Ledger:
         try:
             while done < len(ids):
                 if pool not in self._holes:
-                    self._holes[pool] = self._sweep(pool) or self._open(
-                        pool, int(sizes[done:].sum()), open_chunk
-                    )
+                    rest = sizes[done:]
+                    self._holes[pool] = self._sweep(pool) or self._open(pool, rest, open_chunk)
                 chunk, holes = self._holes[pool]
                 most = int(self.chunks.capacity[chunk] // sizes[done:].min()) + 1
                 offsets = _fill(holes, sizes[done : done + most])
@@ -110,12 +112,8 @@ class Ledger:
         """Forget the chunks that hold no block, and return them."""
         self.has_empty_chunks = False
         empty = np.flatnonzero((self.chunks.capacity > 0) & (self.chunks.used == 0))
-        if not len(empty):
-            return []
         self.chunks.give_back(empty)
-        self._holes = {
-            pool: held for pool, held in self._holes.items() if self.chunks.capacity[held[0]]
-        }
+        self._holes = {p: held for p, held in self._holes.items() if self.chunks.capacity[held[0]]}
         return list(empty.tolist())
 
     def residents(self, chunks: Ints) -> Ints:
@@ -126,7 +124,7 @@ class Ledger:
         ids: Ints = (ranks != 0).nonzero()[0]
         return ids.take(ranks.take(ids).argsort(kind="stable"))
 
-    def _sweep(self, pool: int) -> tuple[int, list[list[int]]] | None:
+    def _sweep(self, pool: int) -> _Holes | None:
         # A sweep reads every block's row, so it waits until there is something to win.
         worthwhile = (self.chunks.pool == pool) & (self.chunks.freed * 16 > self.chunks.capacity)
         if not worthwhile.any():
@@ -139,12 +137,10 @@ class Ledger:
         self.chunks.freed[chunk] = 0
         return chunk, np.stack([starts, stops], axis=1)[stops > starts][::-1].tolist()
 
-    def _open(
-        self, pool: int, wanted: int, open_chunk: Callable[[int], int]
-    ) -> tuple[int, list[list[int]]]:
+    def _open(self, pool: int, sizes: Ints, open_chunk: Callable[[int], int]) -> _Holes:
         # Chunks grow with the pool, so that a small model reserves little.
         eighth = aligned(self.chunks.capacity[self.chunks.pool == pool].sum(keepdims=True) // 8)
-        capacity = min(max(wanted, int(eighth[0]), _SMALLEST_CHUNK), self.largest_chunk(pool))
+        capacity = int(min(max(sizes.sum(), eighth[0], _SMALLEST_CHUNK), self.largest_chunk(pool)))
         return open_chunk(capacity), [[0, capacity]]
 
 
@@ -159,3 +155,61 @@ def _fill(holes: list[list[int]], sizes: Ints) -> Ints:
         offsets.append(holes[-1][0])
         holes[-1][0] += size
     return np.array(offsets, np.int64)
+
+
+def all_with_holes(ledger: Ledger) -> Ints:
+    """Every chunk that is not full and can be emptied, sparsest first."""
+    chunks = ledger.chunks
+    found = np.flatnonzero((chunks.used < chunks.capacity) & (chunks.pins == 0))
+    return found[np.argsort(chunks.used[found] / chunks.capacity[found], kind="stable")]
+
+
+def overdue(ledger: Ledger, freed: int) -> Ints:
+    """The chunks to empty unasked after `freed` bytes were freed: work in proportion to that."""
+    chunks = ledger.chunks
+    holes = chunks.top - chunks.used
+    if holes.sum() <= _TOLERATED_SHARE * chunks.used.sum() + _TOLERATED_BYTES:
+        return np.zeros(0, np.int64)
+    found = all_with_holes(ledger)
+    found = found[holes[found] > _TOLERATED_SHARE * chunks.used[found]]
+    one_chunk = max(map(ledger.largest_chunk, set(chunks.pool[found].tolist())), default=0)
+    return found[np.cumsum(chunks.used[found]) <= one_chunk + freed / _TOLERATED_SHARE]
+
+
+class Batch(NamedTuple):
+    """The blocks that fill one new chunk, in order.
+
+    Each of `homes` gives up `counts` of them, which take `shares` bytes.
+    """
+
+    pool: int
+    blocks: Ints
+    sizes: Ints
+    homes: Ints
+    counts: Ints
+    shares: Ints
+
+
+def batches(ledger: Ledger, chunks: Ints, max_bytes: int | None) -> Iterator[Batch]:
+    """Batches until `chunks` are empty.
+
+    Survivors go to new chunks, so no copy reads what another overwrites, and a failed allocation
+    moves nothing. Old chunks go before the next batch begins, so at most one is extra.
+    """
+    for pool, picked in split_by(ledger.chunks.pool[chunks]):
+        homes = chunks[picked]
+        ids = ledger.residents(homes)
+        sizes = ledger.blocks.size[ids].astype(np.int64)
+        ends, totals = sizes.cumsum(), ledger.chunks.used[homes].cumsum()
+        if max_bytes is not None:
+            ends = ends[ends <= max_bytes]
+            max_bytes -= int(ends[-1]) if len(ends) else 0
+        # Where each old chunk's blocks start, and where the last one's end.
+        bounds, first = np.append(0, ends.searchsorted(totals, side="right")), 0
+        counts, shares = np.diff(bounds), np.diff(np.append(0, ends)[bounds])
+        while bounds[first] < len(ends):
+            room = (totals[first - 1] if first else 0) + ledger.largest_chunk(pool)
+            last = max(int(totals.searchsorted(room, side="right")), first + 1)
+            blocks, old = slice(bounds[first], bounds[last]), slice(first, last)
+            yield Batch(pool, ids[blocks], sizes[blocks], homes[old], counts[old], shares[old])
+            first = last

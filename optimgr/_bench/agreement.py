@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from optimgr._bench.data import parameters
 from optimgr._bench.optimizers import stock
-from optimgr._bench.settings import Settings
+from optimgr._bench.settings import Settings, parameters
 
 Touch = tuple[list[int], Tensor]  # The rows that get a gradient in one step, and those gradients.
 
@@ -61,8 +60,7 @@ def train_together(settings: Settings, start: Tensor, gradients: Iterable[Tensor
 
     The optimizers are elementwise, so this also stands for many tensors stacked into one.
     """
-    param = Parameter(start.detach().clone())
-    optimizer = stock(settings, [param])
+    optimizer = stock(settings, [param := Parameter(start.detach().clone())])
     for param.grad in gradients:
         optimizer.step()
     return param.detach()
@@ -70,8 +68,7 @@ def train_together(settings: Settings, start: Tensor, gradients: Iterable[Tensor
 
 def train_apart(settings: Settings, start: Tensor, touches: Iterable[Touch]) -> Tensor:
     """`start` after each row has trained as a tensor of its own, stepped only when touched."""
-    params = parameters(start)
-    optimizer = stock(settings, params)
+    optimizer = stock(settings, params := parameters(start))
     for rows, gradients in touches:
         for row, gradient in zip(rows, gradients, strict=True):
             params[row].backward(gradient.clone())

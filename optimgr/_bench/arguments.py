@@ -35,7 +35,6 @@ _PER_WORKLOAD = (*_SIZES, "optimizer")
 @attrs.frozen
 class Plan:
     runs: tuple[tuple[Workload, Settings], ...]
-    skipped: dict[str, str]
     device: str
     threads: int | None
     json: Path | None
@@ -45,7 +44,7 @@ class Plan:
 def plan(argv: Sequence[str] | None) -> Plan:
     """Raises `UsageError` for a command that cannot run."""
     args = _parser().parse_args(argv)
-    workloads, skipped = _choose(args.workloads or [DEFAULT])
+    workloads = _choose(args.workloads or [DEFAULT])
     given = {flag: value for flag in _PER_WORKLOAD if (value := getattr(args, flag)) is not None}
     taken = dict.fromkeys(flag for workload in workloads for flag in workload.flags)
     for flag in (flag for flag in given if flag not in taken):
@@ -58,10 +57,9 @@ def plan(argv: Sequence[str] | None) -> Plan:
     for workload, settings in runs:
         machine.require_room(workload.name, *workload.footprint(settings), device)
 
-    if args.json:
-        _require_writable("--json", args.json)
+    for flag in filter(vars(args).get, ("json", "plot")):
+        _require_writable(f"--{flag}", getattr(args, flag))
     if args.plot:
-        _require_writable("--plot", args.plot)
         _require_plottable(args.plot, workloads)
     if args.json and args.plot and args.json.resolve() == args.plot.resolve():
         raise UsageError("--json and --plot name the same file")
@@ -70,7 +68,7 @@ def plan(argv: Sequence[str] | None) -> Plan:
             step_once(runs[0][1], partial(managed, runs[0][1]))
         except OptimgrError as error:
             raise UsageError(f"--backend {args.backend}: {error}") from None
-    return Plan(runs, skipped, device, args.threads, args.json, args.plot)
+    return Plan(runs, device, args.threads, args.json, args.plot)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -124,20 +122,13 @@ def _between(low: int, high: int) -> Callable[[str], int]:
     return parse
 
 
-def _choose(names: Sequence[str]) -> tuple[list[Workload], dict[str, str]]:
-    """The workloads to run, and those that `all` leaves out here, with the reason."""
+def _choose(names: Sequence[str]) -> list[Workload]:
     known = [*WORKLOADS, "all"]
-    for name in names:
-        if name not in known:
-            near = difflib.get_close_matches(name, known, n=1)
-            hint = f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(known)}"
-            raise UsageError(f"there is no workload {name!r}; {hint}")
-
-    chosen = WORKLOADS if "all" in names else {name: WORKLOADS[name] for name in names}
-    skipped = {name: why for name, workload in chosen.items() if (why := workload.obstacle())}
-    for name in skipped.keys() & names:
-        raise UsageError(f"{name} cannot run here: {skipped[name]}")
-    return [workload for name, workload in chosen.items() if name not in skipped], skipped
+    for name in (name for name in names if name not in known):
+        near = difflib.get_close_matches(name, known, n=1)
+        hint = f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(known)}"
+        raise UsageError(f"there is no workload {name!r}; {hint}")
+    return [WORKLOADS[name] for name in (WORKLOADS if "all" in names else dict.fromkeys(names))]
 
 
 def _require_writable(flag: str, path: Path) -> None:

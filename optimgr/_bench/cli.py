@@ -34,11 +34,8 @@ def _bench(plan: arguments.Plan) -> int:
     here = machine.describe(plan.device)
     console = Console(highlight=False, markup=False)
     console.print(report.heading(here))
-    for name, reason in plan.skipped.items():
-        console.print(f"skipping {name}: {reason}", style="yellow")
 
-    results: list[Result] = []
-    failures: dict[str, str] = {}
+    results, failures = list[Result](), dict[str, str]()
     for number, (workload, settings) in enumerate(plan.runs, start=1):
         count = f" ({number}/{len(plan.runs)})" if len(plan.runs) > 1 else ""
         try:
@@ -63,9 +60,8 @@ def _race_with_progress(workload: Workload, settings: Settings, label: str) -> R
     columns = TextColumn(label), BarColumn(24), TimeElapsedColumn(), "{task.description}"
     quiet = not console.is_terminal
     # A refreshing thread would take the GIL in the middle of timed steps.
-    with Progress(
-        *columns, console=console, auto_refresh=False, transient=True, disable=quiet
-    ) as bar:
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=quiet)
+    with bar:
         task = bar.add_task("", total=1.0)
         show = partial(bar.update, task, refresh=True)
         return race(workload, settings, lambda stage, done: show(description=stage, completed=done))

@@ -4,20 +4,19 @@ import functools
 import importlib.util
 import os
 import platform
+import re
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 import attrs
+import psutil
 import torch
 from rich.filesize import decimal
 
 from optimgr._bench.settings import UsageError
 
-_PACKAGES = (
-    *("optimgr", "torch", "numba", "numpy", "triton"),
-    *("gsplat", "fbgemm-gpu", "fbgemm-gpu-cpu"),
-)
+_PACKAGES = "optimgr torch numba numpy triton gsplat fbgemm-gpu fbgemm-gpu-cpu"
 # A Python object, a TensorImpl, a StorageImpl, malloc's padding, and a share of dicts and hooks.
 _BYTES_PER_TENSOR = 500
 
@@ -28,23 +27,26 @@ class Machine:
     processor: str
     cores: int
     threads: int
-    load: float | None  # At the start. On busy cores, fused optimizers slow down hundredfold.
+    load: float  # At the start. On busy cores, fused optimizers slow down hundredfold.
     device: str
     versions: dict[str, str]
 
 
 def describe(device: str) -> Machine:
     versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
+    for package in _PACKAGES.split():
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     name_of = getattr(torch.get_device_module(device), "get_device_name", str)
+    processor = platform.machine()
+    with suppress(OSError, IndexError):
+        processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     return Machine(
         system=platform.platform(),
-        processor=_field("/proc/cpuinfo", "model name") or platform.machine(),
+        processor=processor,
         cores=cores(),
         threads=torch.get_num_threads(),
-        load=os.getloadavg()[0] if hasattr(os, "getloadavg") else None,
+        load=psutil.getloadavg()[0],
         device=name_of(device),
         versions=versions,
     )
@@ -86,7 +88,7 @@ def require_room(workload: str, tensors: int, values: int, device: str) -> None:
     needs = {"cpu": tensors * _BYTES_PER_TENSOR}
     needs[device] = needs.get(device, 0) + 4 * values
     for place, needed in needs.items():
-        free = _free_on_host() if place == "cpu" else _free_on_device(place)
+        free = _free_on(place)
         if free is not None and needed > free:
             raise UsageError(
                 f"{workload} needs about {decimal(needed)} of {place} memory and "
@@ -94,29 +96,12 @@ def require_room(workload: str, tensors: int, values: int, device: str) -> None:
             )
 
 
-def _free_on_host() -> int | None:
-    limits = []
-    if available := _field("/proc/meminfo", "MemAvailable"):
-        limits.append(int(available.removesuffix("kB")) * 1024)
-    with suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    # /proc shows the host's memory even inside a container that may use less.
+def _free_on(device: str) -> int | None:
+    if device != "cpu":
+        module = torch.get_device_module(device)
+        return int(module.mem_get_info(device)[0]) if hasattr(module, "mem_get_info") else None
+    limits: list[int] = [psutil.virtual_memory().available]  # The host's, even in a container.
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(ValueError, OSError):
             limits.append(int(Path(limit).read_text()))
-    return min(limits, default=None)
-
-
-def _free_on_device(device: str) -> int | None:
-    module = torch.get_device_module(device)
-    return int(module.mem_get_info(device)[0]) if hasattr(module, "mem_get_info") else None
-
-
-def _field(file: str, key: str) -> str | None:
-    """The value on the first `key: value` line of a file that may not exist."""
-    with suppress(OSError):
-        for line in Path(file).read_text().splitlines():
-            name, _, value = line.partition(":")
-            if name.strip() == key:
-                return value.strip()
-    return None
+    return min(limits)

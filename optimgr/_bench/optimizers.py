@@ -1,6 +1,7 @@
 """The optimizers in a race: stock torch in each of its implementations, and the manager."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
@@ -11,31 +12,21 @@ from torch.optim import Optimizer
 
 from optimgr import OptimizerManager
 from optimgr._bench.settings import Settings
+from optimgr._optimizers.known import rule_for
 
 # Large enough that one lost update, or one lost weight decay, is far outside the tolerance.
 LEARNING_RATE = 0.01
 
-WITH_KERNEL: dict[str, Callable[..., Optimizer]] = {
-    "sgd": partial(optim.SGD, momentum=0.9),
-    "adam": optim.Adam,
-    "adamw": optim.AdamW,
-    "adagrad": optim.Adagrad,
-    "rmsprop": optim.RMSprop,
-}
-OPTIMIZERS: dict[str, Callable[..., Optimizer]] = WITH_KERNEL | {
-    "adamax": optim.Adamax,
-    "nadam": optim.NAdam,
-    "radam": optim.RAdam,
-    "adadelta": optim.Adadelta,
-    "rprop": optim.Rprop,
-    "asgd": optim.ASGD,
-}
+_NAMES = "SGD Adam AdamW Adagrad RMSprop Adamax NAdam RAdam Adadelta Rprop ASGD"
+OPTIMIZERS = {name.lower(): getattr(optim, name) for name in _NAMES.split()}
+WITH_KERNEL = [name for name, cls in OPTIMIZERS.items() if rule_for(cls).kernel]
+OPTIMIZERS["sgd"] = partial(optim.SGD, momentum=0.9)
 
 Build = Callable[[Iterable[Tensor]], Optimizer]
 
 
 def stock(settings: Settings, params: Iterable[Tensor], **options: bool) -> Optimizer:
-    return OPTIMIZERS[settings.optimizer](params, lr=LEARNING_RATE, **options)
+    return cast(Optimizer, OPTIMIZERS[settings.optimizer](params, lr=LEARNING_RATE, **options))
 
 
 def managed(settings: Settings, params: Iterable[Tensor], **options: Any) -> OptimizerManager:
@@ -47,18 +38,18 @@ def peers(settings: Settings) -> dict[str, Build]:
     if settings.optimizer not in WITH_KERNEL:
         # The manager runs this optimizer's own code, so the question is what wrapping costs.
         return {"unwrapped": partial(stock, settings)}
-    builds: dict[str, Build] = {
-        "default": partial(stock, settings),
-        "foreach": partial(stock, settings, foreach=True),
-        "fused": partial(stock, settings, fused=True),
-    }
-    return {name: build for name, build in builds.items() if _can_step(settings, build)}
+    builds: dict[str, Build] = {}
+    for name in ("default", "foreach", "fused"):
+        options: dict[str, Any] = {} if name == "default" else {name: True}
+        with suppress(TypeError, RuntimeError):  # It depends on class, device and version of torch.
+            step_once(settings, build := partial(stock, settings, **options))
+            builds[name] = build
+    return builds
 
 
 def step_once(settings: Settings, build: Build) -> Optimizer:
     """An optimizer of one tiny tensor after one step, which has loaded whatever it needs."""
-    param = Parameter(torch.zeros(4, device=settings.device))
-    optimizer = build([param])
+    optimizer = build([param := Parameter(torch.zeros(4, device=settings.device))])
     param.sum().backward()
     optimizer.step()
     return optimizer
@@ -68,15 +59,6 @@ def state_copies(settings: Settings) -> int:
     """How many tensors of a parameter's size the optimizer keeps for it."""
     (state,) = step_once(settings, partial(stock, settings)).state.values()
     return sum(value.dim() > 0 for value in state.values())
-
-
-def _can_step(settings: Settings, build: Build) -> bool:
-    """Which implementations exist depends on the class, the device and the version of torch."""
-    try:
-        step_once(settings, build)
-    except (TypeError, RuntimeError):
-        return False
-    return True
 
 
 def exchange(optimizer: Optimizer, old: list[Parameter], new: list[Parameter]) -> None:

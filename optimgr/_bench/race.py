@@ -49,8 +49,7 @@ def lined_up(
     workload: Workload, settings: Settings, announce: Announce = lambda *_: None
 ) -> Iterator[dict[str, Contender]]:
     """Every contender, ready for its first round."""
-    entries = workload.entries(settings)
-    contenders: dict[str, Contender] = {}
+    entries, contenders = workload.entries(settings), dict[str, Contender]()
     with ExitStack() as stack:
         stack.callback(gc.collect)
         stack.callback(contenders.clear)
@@ -70,16 +69,10 @@ def race(workload: Workload, settings: Settings, announce: Announce = lambda *_:
     with lined_up(workload, settings, announce) as contenders:
         laps = _take_turns(workload, settings, contenders, announce)
         announce("checking values", 1.0)
-        return Result(
-            workload=workload.name,
-            about=workload.describe(settings),
-            timed=workload.timed,
-            settings=settings,
-            laps=laps,
-            figures=tuple(workload.figures(list(laps), list(contenders.values()))),
-            agreement=verify(settings, workload.compare(contenders)),
-            absent=tuple(workload.absent(settings)),
-        )
+        figures = tuple(workload.figures(list(laps), list(contenders.values())))
+        agreement = verify(settings, workload.compare(contenders))
+    title = workload.name, workload.describe(settings), workload.timed
+    return Result(*title, settings, laps, figures, agreement, tuple(workload.absent(settings)))
 
 
 def _take_turns(

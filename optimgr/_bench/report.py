@@ -1,7 +1,7 @@
 """Results as tables for a person and as JSON for a program."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,14 @@ from rich.text import Text
 
 from optimgr._bench.machine import Machine
 from optimgr._bench.race import Result
-from optimgr._bench.workload import Lap, Role
+from optimgr._bench.workload import Role
 
 
 def heading(machine: Machine) -> Text:
     device = machine.processor if machine.device == "cpu" else machine.device
     threads = f"{machine.threads} thread{'s' * (machine.threads != 1)}"
     text = Text(f"{device}, {threads}, torch {machine.versions['torch']}", style="dim")
-    if machine.load is not None and machine.load > machine.cores - machine.threads + 1:
+    if machine.load > machine.cores - machine.threads + 1:
         warning = f"\nLoad average is {machine.load:.1f}: other work may distort these times."
         text.append(warning, style="yellow not dim")
     return text
@@ -50,15 +50,12 @@ def _table(result: Result) -> Table:
             ratio = "" if speedup is None else _digits(speedup) + "x"
             cells = [_seconds(lap.median), _seconds(lap.p99), *cells, ratio]
         style = "bold" if lap.role is Role.MANAGER else None
-        table.add_row(lap.name, *cells, _remark(result, lap), style=style)
+        words = ["yardstick"] if lap.role is Role.YARDSTICK else lap.backends
+        remark = Text(", ".join(words), style="dim not bold")
+        if result.timed and lap is result.fastest_peer:
+            remark = Text("< fastest peer", style="yellow")
+        table.add_row(lap.name, *cells, remark, style=style)
     return table
-
-
-def _remark(result: Result, lap: Lap) -> Text:
-    if result.timed and lap is result.fastest_peer:
-        return Text("< fastest peer", style="yellow")
-    remark = "yardstick" if lap.role is Role.YARDSTICK else ", ".join(lap.backends)
-    return Text(remark, style="dim not bold")
 
 
 def _findings(result: Result) -> Iterator[Text]:
@@ -67,12 +64,9 @@ def _findings(result: Result) -> Iterator[Text]:
         yield Text.assemble(f" {figure.label}: ", (value, "bold"))
     for absent in result.absent:
         yield Text(f" not measured: {absent}", style="yellow")
-    agreement = result.agreement
-    yield Text.assemble(
-        (" values agree", "green"),
-        f" with {', '.join(agreement.against)}: ",
-        f"off by {agreement.difference:.1e}, limit {agreement.tolerance:.1e}",
-    )
+    against, difference, limit = attrs.astuple(result.agreement)
+    detail = f" with {', '.join(against)}: off by {difference:.1e}, limit {limit:.1e}"
+    yield Text.assemble((" values agree", "green"), detail)
 
 
 def _seconds(seconds: float) -> str:
@@ -84,15 +78,9 @@ def _digits(number: float) -> str:
     return f"{number:,.{2 if abs(number) < 10 else 1 if abs(number) < 100 else 0}f}"
 
 
-def write_json(
-    path: Path, machine: Machine, results: Sequence[Result], failures: dict[str, str]
-) -> None:
-    document = {
-        "machine": attrs.asdict(machine),
-        "results": [_as_data(result) for result in results],
-        "failures": failures,
-    }
-    path.write_text(json.dumps(document, indent=2) + "\n")
+def write_json(path: Path, machine: Machine, results: list[Result], failures: object) -> None:
+    document = {"machine": attrs.asdict(machine), "results": list(map(_as_data, results))}
+    path.write_text(json.dumps(document | {"failures": failures}, indent=2) + "\n")
 
 
 def _as_data(result: Result) -> dict[str, Any]:

@@ -1,6 +1,12 @@
-"""What a run can be told."""
+"""What a run can be told, and the seeded data that follows from it."""
+
+from collections.abc import Iterable
 
 import attrs
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Parameter
 
 
 class UsageError(Exception):
@@ -27,3 +33,46 @@ class Settings:
     @property
     def rounds(self) -> int:
         return self.warmup + self.steps
+
+
+class Stream:
+    """Random numbers that depend on the seed and the stream's name, and not on the device."""
+
+    def __init__(self, settings: Settings, name: str) -> None:
+        self.rng = np.random.default_rng([settings.seed, *name.encode()])
+        self._device = settings.device
+
+    def values(self, *shape: int) -> Tensor:
+        """Uniform between -1 and 1."""
+        values = torch.empty(shape, dtype=torch.float32)
+        self.rng.random(dtype=np.float32, out=values.numpy())
+        return values.mul_(2).sub_(1).to(self._device)
+
+    def distinct(self, count: int, *, below: int) -> list[int]:
+        return list(self.rng.choice(below, count, replace=False).tolist())
+
+    def indices(self, count: int, *, below: int) -> Tensor:
+        """Unsorted, and free to repeat."""
+        return torch.from_numpy(self.rng.integers(below, size=count)).to(self._device)
+
+    def mask(self, count: int, *, length: int) -> Tensor:
+        """True in exactly `count` places."""
+        mask = torch.zeros(length, dtype=torch.bool)
+        mask[self.distinct(count, below=length)] = True
+        return mask.to(self._device)
+
+
+def parameters(rows: Tensor) -> list[Parameter]:
+    """One parameter for each row, in storage of its own as in a real model."""
+    # Iterating would make all the views at once, and leave holes in the heap when they go.
+    return [Parameter(rows[i].clone()) for i in range(len(rows))]
+
+
+def set_gradients(params: Iterable[Tensor], gradients: Iterable[Tensor]) -> None:
+    for param, gradient in zip(params, gradients, strict=True):
+        param.grad = gradient
+
+
+@torch.no_grad()
+def flatten(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])

@@ -67,13 +67,11 @@ class Contender:
         """Give back what garbage collection would not."""
 
 
-@attrs.frozen
 class Entry:
-    """A contender that is not yet set up."""
+    """A contender that is not yet set up. It is a peer, unless it is given another role."""
 
-    name: str
-    role: Role
-    build: Callable[[], Contender]
+    def __init__(self, name: str, maker: Any, *args: Any, role: Role = Role.PEER) -> None:
+        self.name, self.role, self.build = name, role, partial(maker, *args)
 
 
 @attrs.frozen
@@ -115,7 +113,6 @@ class Workload:
     watch_memory: bool = False  # Read the manager's memory after every step, not only the last.
     figures: Callable[[list[Lap], list[Any]], list[Figure]] = lambda laps, contenders: []
     absent: Callable[[Settings], list[str]] = lambda _: []  # Optional peers, each with the reason.
-    obstacle: Callable[[], str | None] = lambda: None  # Why this machine cannot run it at all.
 
     @property
     def flags(self) -> list[str]:
@@ -126,8 +123,8 @@ class Workload:
     def compare(self, contenders: Mapping[str, Contender]) -> Iterator[Comparison]:
         found = ((name, contender.values()) for name, contender in contenders.items())
         values = {name: held for name, held in found if held is not None}
-        for ours in [values.pop(name) for name in list(values) if name.startswith("manager")]:
-            yield from (Comparison(peer, ours, theirs) for peer, theirs in values.items())
+        for own in [values.pop(name) for name in list(values) if name.startswith("manager")]:
+            yield from (Comparison(peer, own, theirs) for peer, theirs in values.items())
         for contender in contenders.values():
             yield from contender.checks(contenders)
 
@@ -148,26 +145,21 @@ class Workload:
         return about.format(**attrs.asdict(settings)) if isinstance(about, str) else about(settings)
 
 
-def manager_and_peers(
-    contender: Callable[[Settings, Build], Contender], settings: Settings, **options: Any
-) -> list[Entry]:
+ours = partial(Entry, role=Role.MANAGER)
+_Maker = Callable[[Settings, Build], Contender]
+
+
+def manager_and_peers(contender: _Maker, settings: Settings, **options: Any) -> list[Entry]:
     """The usual field: one training loop, around the manager and around each stock optimizer."""
-    manager = partial(contender, settings, partial(managed, settings, **options))
-    others = (
-        (name, partial(contender, settings, build)) for name, build in peers(settings).items()
-    )
-    return [Entry("manager", Role.MANAGER, manager), *(Entry(n, Role.PEER, b) for n, b in others)]
+    others = (Entry(name, contender, settings, build) for name, build in peers(settings).items())
+    return [ours("manager", contender, settings, partial(managed, settings, **options)), *others]
 
 
-def small_and_large(
-    contender: Callable[[Settings, Build], Contender], settings: Settings, few: int, **options: Any
-) -> list[Entry]:
+def small_and_large(contender: _Maker, settings: Settings, few: int, **options: Any) -> list[Entry]:
     """The manager against itself, with `few` tensors and with all. Its finding is `growth`."""
     sizes = ("small", attrs.evolve(settings, tensors=few)), ("large", settings)
     build = partial(managed, settings, **options)
-    return [
-        Entry(f"{n} ({s.tensors:,})", Role.MANAGER, partial(contender, s, build)) for n, s in sizes
-    ]
+    return [ours(f"{name} ({s.tensors:,})", contender, s, build) for name, s in sizes]
 
 
 def growth(laps: list[Lap], _: object) -> list[Figure]:

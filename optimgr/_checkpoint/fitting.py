@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 from torch import Tensor, nn
 
@@ -16,11 +15,11 @@ from optimgr._errors import InvalidValueError, suggest
 from optimgr._optimizers.known import rule_for
 from optimgr._optimizers.rule import Rule
 from optimgr._results import LoadResult
-from optimgr._table import model as tree
+from optimgr._table import ParamTable, model as tree
 from optimgr._table.names import generated
-from optimgr._table.table import ParamTable
 from optimgr._verbs import membership
 
+_Named = Mapping[str, Tensor]
 _MOST_NAMES = 10  # In an error message, of each sort.
 _LOST = "its state is not as it was saved"
 _CAST = "its state has the dtype"
@@ -28,8 +27,7 @@ _DTYPE = re.compile(r"(?<=[:,\[])[a-z]\w*")  # In an outline.
 _MOST_STEPS = 1 << 53
 
 
-@attrs.frozen(kw_only=True, eq=False)
-class Fit:
+class Fit(NamedTuple):
     members: dict[int, Tensor]  # By position: every tensor that joins its saved group.
     loaded: dict[int, Tensor]  # Those of them that also take their saved state.
     missing: Ints
@@ -75,9 +73,7 @@ def fit(
         raise InvalidValueError(_explain(table, result, list(causes.values())))
     if rule.couples_tensors:
         _check_history(table, checkpoint, list(members.values()))
-    return Fit(
-        members=members, loaded=loaded, missing=missing, held=list(held.values()), result=result
-    )
+    return Fit(members, loaded, missing, list(held.values()), result)
 
 
 def _misfit(rule: Rule, tensor: Tensor, entry: Mapping[str, Any], kind: Kind | None) -> str | None:
@@ -95,9 +91,8 @@ def _misfit(rule: Rule, tensor: Tensor, entry: Mapping[str, Any], kind: Kind | N
     if rule.stock and rule.counts_steps and entry:
         if not is_count(entry.get("step")):
             return "its state has no step count"
-        for plane in rule.planes:
-            if plane.when is None and plane.key not in entry:
-                return f"its state has no {plane.key!r}"
+        for key in (p.key for p in rule.planes if p.when is None and p.key not in entry):
+            return f"its state has no {key!r}"
     for key, value in entry.items():
         if not isinstance(value, Tensor):
             if value is not None and any(key == plane.key for plane in rule.planes):
@@ -109,11 +104,9 @@ def _misfit(rule: Rule, tensor: Tensor, entry: Mapping[str, Any], kind: Kind | N
 
 def _miscount(entry: Mapping[str, Any], from_torch: bool) -> str | None:
     """A class that has nothing from torch's may count from below zero."""
-    if is_count(step := entry.get("step")):
-        count = float(step)  # type: ignore[arg-type]
-        if not (0 if from_torch else -_MOST_STEPS) <= count <= _MOST_STEPS:
-            return f"no run has a step count of {count}"
-    return None
+    count = float(entry["step"]) if is_count(entry.get("step")) else 0
+    possible = (0 if from_torch else -_MOST_STEPS) <= count <= _MOST_STEPS
+    return None if possible else f"no run has a step count of {count}"
 
 
 def _is_summary(rule: Rule, key: str, value: Tensor, tensor: Tensor) -> bool:
@@ -176,13 +169,18 @@ def match(
     metadata, names = checkpoint.metadata, checkpoint.names
     nameless = table.model is None and not table.names.given
     if by_position or names is None or (metadata is None and nameless):
-        if not by_position:
-            _check_grouped_alike(table, checkpoint.sizes)
+        sizes, present = checkpoint.sizes, [record.size for record in table.groups.records]
+        if not (by_position or sizes == present or len(sizes) == len(present) == 1):
+            raise InvalidValueError(
+                f"This state dict can only be matched by position, but its groups have {sizes[:10]}"
+                f" parameters and the manager's have {present[:10]}. Build the same groups, or pass"
+                " by_position=True if the order is the same."
+            )
         count = len(checkpoint.entries)
         surplus = [None] * max(count - len(slots), 0)
         return [*table.tensors_at(slots[:count]), *surplus], slots[count:]
 
-    in_model = {} if table.model is None else dict(tree.parameters(table.model))
+    in_model = dict(tree.parameters(table.model))
     given = {name: table.tensors[slot] for name, slot in table.names.bearers.items()}
     sources = [given | in_model] * len(names)
     if metadata is not None:
@@ -222,27 +220,10 @@ def _numbered(table: ParamTable, metadata: Metadata, slots: Ints) -> dict[str, T
     return dict(zip(names, table.tensors_at(slots), strict=True))
 
 
-def _dismissed(
-    table: ParamTable, metadata: Metadata, in_model: Mapping[str, Tensor], slots: Ints
-) -> list[int]:
+def _dismissed(table: ParamTable, metadata: Metadata, in_model: _Named, slots: Ints) -> list[int]:
     """Those of `slots` that the saved run did without, or that the model no longer holds."""
     gone = {*metadata.unmanaged, *metadata.departed}
     present = {table.slot_of(tensor) for tensor in in_model.values()}
     named = {table.slot_of(in_model[name]) for name in gone & in_model.keys()}
-    return [
-        slot
-        for slot in slots.tolist()
-        if slot in named
-        or table.names.given.get(slot) in gone
-        or (slot in table.names.last_seen and slot not in present)
-    ]
-
-
-def _check_grouped_alike(table: ParamTable, sizes: list[int]) -> None:
-    present = [record.size for record in table.groups.records]
-    if sizes != present and not len(sizes) == len(present) == 1:
-        raise InvalidValueError(
-            f"This state dict can only be matched by position, but its groups have {sizes[:10]} "
-            f"parameters and the manager's have {present[:10]}. Build the same groups, or pass "
-            "by_position=True if the order is the same."
-        )
+    named |= table.names.last_seen.keys() - present
+    return [slot for slot in slots.tolist() if slot in named or table.names.given.get(slot) in gone]

@@ -23,18 +23,15 @@ class Hooks:
         self.postponed: list[tuple[Optimizer, Callable[..., Any]]] = []
 
     def before(self, *saved: dict[str, Any]) -> Any:
-        return self._run(self._of(self._owners, "pre"), saved)
+        return self._run([], self._owners, "pre", saved)
 
     def after(self, *saved: dict[str, Any]) -> Any:
-        return self._run([*self.postponed, *self._of(self._owners[::-1], "post")], saved)
+        return self._run(self.postponed, self._owners[::-1], "post", saved)
 
-    def _of(self, owners: list[Optimizer], when: str) -> list[tuple[Optimizer, Callable[..., Any]]]:
-        kind = f"{self._method}_{when}"
-        return [(owner, hook) for owner in owners for hook in registered_hooks(owner, kind)]
-
-    def _run(self, hooks: list[tuple[Optimizer, Any]], saved: tuple[Any, ...]) -> Any:
+    def _run(self, first: list[Any], owners: list[Optimizer], when: str, saved: Any) -> Any:
         """A hook that is given the dict may return another."""
-        for owner, hook in hooks:
+        kind = f"{self._method}_{when}"
+        for owner, hook in first + [(o, h) for o in owners for h in registered_hooks(o, kind)]:
             result = None if isinstance(hook, OwnHook) else self._guard.aside(hook, owner, *saved)
             saved = (result,) if saved and result is not None else saved
         return saved[0] if saved else None

@@ -1,15 +1,13 @@
 """What a checkpoint says of layers: which are held, and what resizing did beside shapes."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from optimgr._checkpoint.metadata import Metadata
-from optimgr._edit.edit import Edit
-from optimgr._edit.storage import regroup, was_regrouped
-from optimgr._table import model as tree
-from optimgr._table.table import ParamTable
+from optimgr._edit import Edit
+from optimgr._edit.storage import REGROUPED, regroup
+from optimgr._table import ParamTable, model as tree
 
 if TYPE_CHECKING:
     from optimgr._checkpoint.fitting import Fit
@@ -18,7 +16,7 @@ if TYPE_CHECKING:
 def held_by_name(table: ParamTable) -> dict[str, nn.Module]:
     """A layer outside the model has no path, so it goes by its class and the order of freezing."""
     held, paths = table.holds.layers(), dict[nn.Module, str]()
-    for path, module in _modules(table.model if held else None):
+    for path, module in tree.modules(table.model if held else None):
         paths.setdefault(module, path)
     outside = [layer for layer in held if layer not in paths]
     paths |= {layer: f"<{type(layer).__name__} {i}>" for i, layer in enumerate(outside)}
@@ -29,7 +27,7 @@ def find(table: ParamTable, names: list[str]) -> dict[str, tuple[nn.Module, nn.M
     """Those of the named layers that there are, each with its parent."""
     if not names:
         return {}
-    parents, modules = table.holds.layers(), dict(_modules(table.model))
+    parents, modules = table.holds.layers(), dict(tree.modules(table.model))
     known = {name: (layer, parents[layer]) for name, layer in held_by_name(table).items()}
     for path in modules.keys() & names:
         known[path] = modules[path], modules[path.rpartition(".")[0]] if path else None
@@ -38,18 +36,18 @@ def find(table: ParamTable, names: list[str]) -> dict[str, tuple[nn.Module, nn.M
 
 def describe(model: nn.Module | None) -> dict[str, Any]:
     rows, groups = {}, {}
-    for path, layer in _modules(model):
+    for path, layer in tree.modules(model):
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             rows[path] = layer.padding_idx
-        elif isinstance(layer, nn.GroupNorm) and was_regrouped(layer):
+        elif isinstance(layer, nn.GroupNorm) and REGROUPED in vars(layer):
             groups[path] = layer.num_groups
     return {"padding_rows": rows, "norm_groups": groups}
 
 
-def restore(table: ParamTable, edit: Edit, metadata: Metadata, fit: "Fit") -> None:
+def restore(edit: Edit, table: ParamTable, metadata: Metadata, fit: "Fit") -> None:
     """Layers whose parameters the checkpoint does not know stay as they are."""
     loaded, rows, groups = set(fit.loaded.values()), metadata.padding_rows, metadata.norm_groups
-    for path, layer in _modules(table.model if rows or groups else None):
+    for path, layer in tree.modules(table.model if rows or groups else None):
         if (path in rows or path in groups) and loaded.intersection(tree.direct_parameters(layer)):
             if path in rows and isinstance(layer, nn.Embedding | nn.EmbeddingBag):
                 edit.then(setattr, layer, "padding_idx", rows[path])
@@ -59,7 +57,3 @@ def restore(table: ParamTable, edit: Edit, metadata: Metadata, fit: "Fit") -> No
     spare = (item for item in table.holds.layers().items() if item[0] not in wanted)
     edit.hold({k: v for k, v in spare if strangers.isdisjoint(tree.direct_parameters(k))}, False)
     edit.hold(wanted)
-
-
-def _modules(model: nn.Module | None) -> Iterator[tuple[str, nn.Module]]:
-    return iter(()) if model is None else tree.modules(model)

@@ -5,7 +5,7 @@ A parameter's *position* is its place in `param_groups`, counted across all grou
 
 from collections.abc import Iterable, Mapping
 from types import UnionType
-from typing import Any, get_args, get_origin
+from typing import Any, cast, get_args, get_origin
 
 import attrs
 import torch
@@ -23,7 +23,7 @@ class Kind:
     state: str  # An outline.
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class GroupFacts:
     size: int
     keys: list[Any]
@@ -93,10 +93,11 @@ class Metadata:
         count = len(self.names)
         if not count == len(self.kind_of) == sum(group.size for group in self.groups):
             raise ValueError("names, kinds and groups disagree on the number of parameters")
-        _check_range(self.kind_of, len(self.kinds))
-        for positions in (self.given, self.generated, self.frozen, self.no_grad, self.offloaded):
-            _check_range(positions, count)
-        _check_range([*self.regional, *self.clocks, *self.frozen_cells], count)
+        positions = [*self.given, *self.generated, *self.frozen, *self.no_grad, *self.offloaded]
+        positions += [*self.regional, *self.clocks, *self.frozen_cells]
+        for indices, end in (self.kind_of, len(self.kinds)), (positions, count):
+            if indices and not 0 <= min(indices) <= max(indices) < end:
+                raise ValueError("an index is out of range")
         grids = [(i, g) for i, c in self.clocks.items() for g in (c.ticks, *c.scalars.values())]
         for position, grid in (*grids, *self.frozen_cells.items()):
             if list(grid.shape) != self.kinds[self.kind_of[position]].shape[: grid.ndim]:
@@ -117,10 +118,9 @@ class Metadata:
     def decode(cls, encoded: Any) -> "Metadata":
         fields = CHECKPOINT.decode(encoded)
         try:
-            metadata: Metadata = from_plain(cls, fields)
+            return cast(Metadata, from_plain(cls, fields))
         except ValueError as error:
             damaged(f"its metadata is invalid ({error})")
-        return metadata
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -149,15 +149,10 @@ def is_count(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
 
 
-def _check_range(indices: list[int], count: int) -> None:
-    if indices and not 0 <= min(indices) <= max(indices) < count:
-        raise ValueError("an index is out of range")
-
-
 def to_plain(value: Any) -> Any:
     if attrs.has(type(value)):
-        wanted = attrs.asdict(value, recurse=False, filter=lambda f, v: _is_required(f) or bool(v))
-        return to_plain(wanted)
+        held = ((field, getattr(value, field.name)) for field in attrs.fields(type(value)))
+        return {f.name: to_plain(item) for f, item in held if f.default is attrs.NOTHING or item}
     if type(value) is dict:
         return {key: to_plain(item) for key, item in value.items()}
     if type(value) is list and value and attrs.has(type(value[0])):
@@ -175,7 +170,8 @@ def from_plain(annotation: Any, value: Any, where: str = "it") -> Any:
     if attrs.has(annotation):
         fields = attrs.fields_dict(annotation)
         given = from_plain(dict, value, where).keys()
-        if odd := [k for k in fields.keys() ^ given if k in given or _is_required(fields[k])]:
+        needed = {key for key, field in fields.items() if field.default is attrs.NOTHING}
+        if odd := (given - fields.keys()) | (needed - given):
             raise ValueError(f"{where} has lost or gained the fields {sorted(map(str, odd))}")
         return annotation(**{k: from_plain(fields[k].type, v, repr(k)) for k, v in value.items()})
     if not isinstance(value, container or annotation):
@@ -186,7 +182,3 @@ def from_plain(annotation: Any, value: Any, where: str = "it") -> Any:
         keys, items = inside
         return {from_plain(keys, k, where): from_plain(items, v, where) for k, v in value.items()}
     return value
-
-
-def _is_required(field: "attrs.Attribute[Any]") -> bool:
-    return field.default is attrs.NOTHING

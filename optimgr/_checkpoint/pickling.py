@@ -6,12 +6,8 @@ since one that holds its manager is then only half unpickled.
 
 from typing import Any
 
-import numpy as np
-
-from optimgr._state.clocks import Clocks
-from optimgr._state.state_store import StateStore
-from optimgr._table.reconciling import follow_groups
-from optimgr._table.table import ParamTable
+from optimgr._state import Clocks, StateStore
+from optimgr._table import ParamTable, follow_groups
 
 TABLE_FIELDS = ("serials_issued", "founders", "membership_changed")
 GROUPS_FIELDS = ("named", "last_start", "labels_issued", "state_keys", "came_trained")
@@ -52,11 +48,7 @@ def to_fields(table: ParamTable, store: StateStore) -> dict[str, Any]:
 def from_fields(table: ParamTable, store: StateStore, fields: dict[str, Any]) -> None:
     """For a new table and store."""
     slots = table.enrol(fields["tensors"], map(fields["layouts"].get, fields["layout_of"]))
-    table.recall(
-        slots,
-        {key: fields[key] for key in TABLE_FIELDS},
-        {key: np.array(fields[key]) for key in COLUMNS},
-    )
+    table.recall(slots, {k: fields[k] for k in TABLE_FIELDS}, {k: fields[k] for k in COLUMNS})
 
     def by_slot(key: str) -> dict[int, Any]:
         return {int(slots[place]): fact for place, fact in fields[key].items()}

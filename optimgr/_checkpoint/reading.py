@@ -9,8 +9,9 @@ import attrs
 from optimgr._checkpoint.metadata import Metadata, outline, total_steps
 from optimgr._errors import InvalidValueError
 from optimgr._formats import damaged
-from optimgr._table.groups import MEMBER_KEYS, METADATA_KEY
+from optimgr._table import MEMBER_KEYS, METADATA_KEY
 
+_Dict = Mapping[str, Any]
 WHOLE_ROUTE = (
     "torch.distributed.checkpoint's load and set_optimizer_state_dict keep only what the present "
     "optimizer has a place for. Convert such a checkpoint with dcp_to_torch_save, and pass its "
@@ -36,7 +37,7 @@ class Checkpoint:
     other_keys: dict[Any, Any]  # What the dict holds beside what torch and optimgr put there.
 
 
-def read(saved: Mapping[str, Any], *, strict: bool) -> Checkpoint:
+def read(saved: _Dict, *, strict: bool) -> Checkpoint:
     groups = _groups_of(saved)
     ids = list(chain.from_iterable(group["params"] for group in groups))
     if not all(isinstance(key, int | str) for key in ids) or len(set(ids)) < len(ids):
@@ -47,7 +48,10 @@ def read(saved: Mapping[str, Any], *, strict: bool) -> Checkpoint:
     if metadata is not None:
         _check_groups(metadata, groups, renamed=renamed)
         ids = metadata.names if renamed else ids
-    state = _state_of(saved, expected=metadata is None)
+    # An empty one is left out of a distributed checkpoint. Metadata shows if that is all.
+    if not isinstance(state := saved.get("state", metadata and {}), Mapping):
+        damaged("it has no dict 'state'")
+    state = dict(state)
     checkpoint = Checkpoint(
         metadata=metadata,
         names=metadata.names if metadata else ids if renamed else _param_names(groups),
@@ -64,22 +68,13 @@ def read(saved: Mapping[str, Any], *, strict: bool) -> Checkpoint:
     return checkpoint
 
 
-def _groups_of(saved: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    groups = saved.get("param_groups")
-    if not isinstance(groups, list | tuple):
+def _groups_of(saved: _Dict) -> list[_Dict]:
+    if not isinstance(groups := saved.get("param_groups"), list | tuple):
         damaged(f"it has no list 'param_groups' among its keys {list(islice(saved, 5))}")
     for position, group in enumerate(groups):
         if not (isinstance(group, Mapping) and isinstance(group.get("params"), list | tuple)):
             damaged(f"group {position} has no list 'params'")
     return list(groups)
-
-
-def _state_of(saved: Mapping[str, Any], *, expected: bool) -> dict[Any, Any]:
-    """An empty one is left out of a distributed checkpoint. Metadata shows if that is all."""
-    state = saved.get("state", None if expected else {})
-    if not isinstance(state, Mapping):
-        damaged("it has no dict 'state'")
-    return dict(state)
 
 
 def _pop_entry(state: dict[Any, Any], key: int | str) -> dict[str, Any]:
@@ -93,16 +88,13 @@ def _pop_entry(state: dict[Any, Any], key: int | str) -> dict[str, Any]:
     return {**entry, **spelt}
 
 
-def _metadata_of(
-    saved: Mapping[str, Any], groups: list[Mapping[str, Any]], *, renamed: bool, strict: bool
-) -> Metadata | None:
+def _metadata_of(saved: _Dict, groups: list[_Dict], renamed: bool, strict: bool) -> Metadata | None:
     if METADATA_KEY in saved:
         return Metadata.decode(saved[METADATA_KEY])
     if not renamed:  # Any copy in a group is one that a stock optimizer loaded and carried along.
         return None
-    for group in groups:
-        if METADATA_KEY in group:
-            return Metadata.decode(group[METADATA_KEY])
+    for group in (group for group in groups if METADATA_KEY in group):
+        return Metadata.decode(group[METADATA_KEY])
     if strict:
         raise InvalidValueError(
             "This dict comes from get_optimizer_state_dict and has no optimgr metadata, which "
@@ -112,7 +104,7 @@ def _metadata_of(
     return None
 
 
-def _param_names(groups: list[Mapping[str, Any]]) -> list[str] | None:
+def _param_names(groups: list[_Dict]) -> list[str] | None:
     """None unless they tell the parameters apart."""
     if not all(len(group.get("param_names", ())) == len(group["params"]) for group in groups):
         return None
@@ -120,7 +112,7 @@ def _param_names(groups: list[Mapping[str, Any]]) -> list[str] | None:
     return names if len(set(names)) == len(names) else None
 
 
-def _check_groups(metadata: Metadata, groups: list[Mapping[str, Any]], *, renamed: bool) -> None:
+def _check_groups(metadata: Metadata, groups: list[_Dict], *, renamed: bool) -> None:
     if len(groups) != len(metadata.groups):
         _incomplete(f"{len(metadata.groups)} groups were saved, and it has {len(groups)}", renamed)
     names = iter(metadata.names)
@@ -136,14 +128,10 @@ def _check_others(checkpoint: Checkpoint) -> None:
     for key in checkpoint.other_state:
         if isinstance(key, int):
             damaged(f"it has state for a parameter {key} that no group lists")
-    if (metadata := checkpoint.metadata) is not None:
-        for expected, held in (
-            (metadata.other_state, checkpoint.other_state),
-            (metadata.other_keys, checkpoint.other_keys),
-        ):
-            found = {repr(key): outline(value) for key, value in held.items()}
-            for key, _ in sorted(expected.items() - found.items()):
-                _incomplete(f"its entry {key} is not as it was saved", renamed=False)
+    for field in ("other_state", "other_keys") if checkpoint.metadata else ():
+        found = {repr(key): outline(value) for key, value in getattr(checkpoint, field).items()}
+        for key, _ in sorted(getattr(checkpoint.metadata, field).items() - found.items()):
+            _incomplete(f"its entry {key} is not as it was saved", renamed=False)
 
 
 def _check_fresh(checkpoint: Checkpoint, metadata: Metadata) -> None:
@@ -167,5 +155,5 @@ def _incomplete(cause: str, renamed: bool) -> NoReturn:
     raise InvalidValueError(f"This checkpoint is damaged or incomplete: {cause}. {advice}")
 
 
-def _without(held: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+def _without(held: _Dict, *keys: str) -> dict[str, Any]:
     return {key: value for key, value in held.items() if key not in keys}

@@ -1,8 +1,7 @@
 """Rebuilding the groups and their membership."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import attrs
 from torch import Tensor
 
 from optimgr._checkpoint.fitting import Fit
@@ -10,13 +9,10 @@ from optimgr._checkpoint.metadata import to_plain
 from optimgr._checkpoint.reading import Checkpoint
 from optimgr._copying import cloned
 from optimgr._errors import InvalidValueError
-from optimgr._table.groups import GroupRecord
-from optimgr._table.options import own_options
-from optimgr._table.table import ParamTable
+from optimgr._table import GroupRecord, ParamTable, own_options
 
 
-@attrs.frozen(eq=False)
-class Draft:
+class Draft(NamedTuple):
     """A group as it will be. One that keeps its name keeps its dict, its list and its `Group`."""
 
     record: GroupRecord
@@ -28,11 +24,8 @@ class Draft:
 
 
 def draft(table: ParamTable, checkpoint: Checkpoint, fit: Fit) -> list[Draft]:
-    metadata, records, lineage = (
-        checkpoint.metadata,
-        table.groups.records,
-        table.schedules.lineage(),
-    )
+    metadata, records = checkpoint.metadata, table.groups.records
+    lineage = table.schedules.lineage()
     # LBFGS holds on to the list of its one group, whatever that is called.
     in_place = metadata is None or table.rule.couples_tensors
     spare = {i if in_place else record.name: record for i, record in enumerate(records)}
@@ -106,10 +99,8 @@ def commit(table: ParamTable, checkpoint: Checkpoint, fit: Fit, drafts: list[Dra
     for record in records if groups.named else ():
         record.options["param_names"] = table.listed_names(table.slots_of(record.params))
     if metadata is not None:
-        groups.labels_issued, groups.last_start = (
-            metadata.labels_issued,
-            cloned(metadata.last_start),
-        )
+        groups.labels_issued = metadata.labels_issued
+        groups.last_start = cloned(metadata.last_start)
         groups.state_keys.update(metadata.group_state)
         table.note_history(metadata.departed, metadata.membership_changed)
     template = to_plain(metadata.last_removed) if metadata else None

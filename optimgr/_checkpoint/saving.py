@@ -1,35 +1,21 @@
 """Making a checkpoint."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optimgr import _collector
-from optimgr._checkpoint import layers
+from optimgr._checkpoint import layers, metadata
 from optimgr._checkpoint.hooks import Hooks, overrides
-from optimgr._checkpoint.metadata import (
-    Grids,
-    GroupFacts,
-    Kind,
-    Metadata,
-    Template,
-    dtype_name,
-    outline,
-    total_steps,
-)
-from optimgr._columns import Ints
+from optimgr._checkpoint.metadata import Grids, GroupFacts, Kind, Metadata, dtype_name, outline
+from optimgr._columns import Ints, collector_paused
 from optimgr._copying import cloned
-from optimgr._edit.catching_up import catch_up
-from optimgr._state import bulk
-from optimgr._state.conforming import unparked
-from optimgr._state.state_store import StateStore
-from optimgr._table import model as tree
-from optimgr._table.groups import METADATA_KEY
-from optimgr._table.reconciling import roster
-from optimgr._table.table import ParamTable
+from optimgr._state import StateStore, bulk, catch_up, unparked
+from optimgr._table import METADATA_KEY, ParamTable, model as tree, roster
+
+_TORCHS = ("state", "param_groups")
 
 
 def save(table: ParamTable, store: StateStore, hooks: Hooks) -> dict[str, Any]:
@@ -38,14 +24,13 @@ def save(table: ParamTable, store: StateStore, hooks: Hooks) -> dict[str, Any]:
     catch_up(table, store, settling=False)
     slots, tensors = roster(table)
     unparked(table, slots, tensors)
-    with _collector.paused(), torch.inference_mode(False), torch.no_grad():
+    with collector_paused(), torch.inference_mode(False), torch.no_grad():
         saved = _as_torch_would(table.optimizer, store, slots)
         saved[METADATA_KEY] = _describe(table, store, slots, saved).encode()
     if saved["param_groups"]:
         # get_optimizer_state_dict drops unknown keys, except inside a group.
         saved["param_groups"][0][METADATA_KEY] = saved[METADATA_KEY]
-    result: dict[str, Any] = hooks.after(saved)
-    return result
+    return cast(dict[str, Any], hooks.after(saved))
 
 
 def _as_torch_would(optimizer: Optimizer, store: StateStore, slots: Ints) -> dict[str, Any]:
@@ -70,28 +55,32 @@ def _plain(options: dict[str, Any]) -> dict[str, Any]:
 def _describe(table: ParamTable, store: StateStore, slots: Ints, saved: dict[str, Any]) -> Metadata:
     state = dict(saved["state"])
     entries = [state.pop(i, {}) for group in saved["param_groups"] for i in group["params"]]
+    frozen, clocks = np.flatnonzero(table.frozen_now(slots)).tolist(), store.all_clocks()
+    # Grids go to the host: every rank loads the metadata, whichever device wrote it.
+    order = list(enumerate(slots.tolist())) if (cells := table.frozen_cells) or clocks else []
+    copies = {i: clocks[slot].copy("cpu") for i, slot in order if slot in clocks}
     return Metadata(
         optimizer=table.rule.name,
         **_names(table, slots),
         **_kinds(table, slots, entries),
         other_state={repr(key): outline(held) for key, held in state.items()},
-        other_keys={
-            repr(key): outline(held)
-            for key, held in saved.items()
-            if key not in ("state", "param_groups")
-        },
-        steps=total_steps(entries),
+        other_keys={repr(key): outline(saved[key]) for key in saved if key not in _TORCHS},
+        steps=metadata.total_steps(entries),
         **_groups(table, saved["param_groups"]),
-        **_freezing(table, store, slots),
+        frozen=frozen,
+        no_grad=[i for i, p in enumerate(table.tensors_at(slots)) if not p.requires_grad],
+        offloaded=[i for i in frozen if slots[i] in store.offloaded],
+        held=list(layers.held_by_name(table)),
         **layers.describe(table.model),
-        **_regions(table, store, slots),
+        regional=np.flatnonzero(table.columns.regional[slots]).tolist(),
+        clocks={i: Grids(ticks=copy.ticks, scalars=copy.scalars) for i, copy in copies.items()},
+        frozen_cells={i: cloned(cells[slot], "cpu") for i, slot in order if slot in cells},
     )
 
 
 def _names(table: ParamTable, slots: Ints) -> dict[str, Any]:
-    order = slots.tolist()
-    in_model, unmanaged = dict[int, str](), {}
-    for name, tensor in () if table.model is None else tree.parameters(table.model):
+    order, in_model, unmanaged = slots.tolist(), dict[int, str](), {}
+    for name, tensor in tree.parameters(table.model):
         if slot := table.slot_of(tensor):
             in_model.setdefault(slot, name)
         else:
@@ -114,14 +103,10 @@ def _kinds(table: ParamTable, slots: Ints, entries: list[Any]) -> dict[str, Any]
     kinds: dict[tuple[torch.Size, str, str], int] = {}
     ids = table.columns.layout[slots].tolist()
     layouts = {i: (table.layouts[i].shape, dtype_name(table.layouts[i].dtype)) for i in set(ids)}
-    kind_of = [
-        kinds.setdefault((*layouts[i], outline(entry)), len(kinds))
-        for i, entry in zip(ids, entries, strict=True)
-    ]
-    return {
-        "kinds": [Kind(shape=list(shape), dtype=dtype, state=held) for shape, dtype, held in kinds],
-        "kind_of": kind_of,
-    }
+    pairs = zip(ids, map(outline, entries), strict=True)
+    kind_of = [kinds.setdefault((*layouts[i], held), len(kinds)) for i, held in pairs]
+    listed = [Kind(shape=list(shape), dtype=dtype, state=held) for shape, dtype, held in kinds]
+    return {"kinds": listed, "kind_of": kind_of}
 
 
 def _groups(table: ParamTable, saved_groups: list[dict[str, Any]]) -> dict[str, Any]:
@@ -129,39 +114,11 @@ def _groups(table: ParamTable, saved_groups: list[dict[str, Any]]) -> dict[str, 
     rows = zip(groups.records, saved_groups, table.schedules.lineage(), strict=True)
     return {
         "groups": [
-            GroupFacts(
-                size=record.size,
-                keys=list(group),
-                label=record.label,
-                start=_plain(record.start),
-                ancestor=ancestor,
-            )
+            GroupFacts(record.size, list(group), record.label, _plain(record.start), ancestor)
             for record, group, ancestor in rows
         ],
         "labels_issued": groups.labels_issued,
         "last_start": _plain(groups.last_start),
         "group_state": sorted(groups.state_keys, key=repr),
-        "last_removed": template and Template(**template),
-    }
-
-
-def _freezing(table: ParamTable, store: StateStore, slots: Ints) -> dict[str, Any]:
-    frozen = np.flatnonzero(table.frozen_now(slots)).tolist()
-    return {
-        "frozen": frozen,
-        "no_grad": [i for i, p in enumerate(table.tensors_at(slots)) if not p.requires_grad],
-        "offloaded": [i for i in frozen if slots[i] in store.offloaded],
-        "held": list(layers.held_by_name(table)),
-    }
-
-
-def _regions(table: ParamTable, store: StateStore, slots: Ints) -> dict[str, Any]:
-    """Grids go to the host: every rank loads the metadata, whichever device wrote it."""
-    clocks, cells = store.all_clocks(), table.frozen_cells
-    order = list(enumerate(slots.tolist())) if clocks or cells else []
-    copies = {i: clocks[slot].copy("cpu") for i, slot in order if slot in clocks}
-    return {
-        "regional": np.flatnonzero(table.columns.regional[slots]).tolist(),
-        "clocks": {i: Grids(ticks=copy.ticks, scalars=copy.scalars) for i, copy in copies.items()},
-        "frozen_cells": {i: cloned(cells[slot], "cpu") for i, slot in order if slot in cells},
+        "last_removed": template and metadata.Template(**template),
     }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optimgr._edit.storage import refit, resize_in_place
+from optimgr._edit import refit, resize_in_place
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError
 from optimgr._kernels.layout import PLAIN_TYPES
 from optimgr._native.modules import own_parameters
@@ -47,8 +47,8 @@ def match_shapes(model: nn.Module, model_state_dict: Mapping[str, Any]) -> None:
         )
     with torch.inference_mode(False):
         blanks = {tensor: _blank(tensor, shape) for tensor, shape in shapes.items()}
-        for tensor, blank in blanks.items():
-            resize_in_place(tensor, blank)
+    for tensor, blank in blanks.items():
+        resize_in_place(tensor, blank)
     for module in {module for tensor in shapes for module in owners[tensor]}:
         refit(module)
 

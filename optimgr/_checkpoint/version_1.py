@@ -14,7 +14,7 @@ import numpy as np
 from optimgr import _results
 from optimgr._formats import MANAGER, SNAPSHOT
 from optimgr._schedules.lists import Kind
-from optimgr._table.groups import Group, GroupRecord
+from optimgr._table import Group, GroupRecord
 from optimgr._verbs.snapshots import Snapshot
 
 
@@ -58,16 +58,14 @@ def _manager(state: dict[str, Any]) -> dict[str, Any]:
     core = state["_core"]
     registry, store, names = core.registry, core.store, core.registry.names
     slots = [slot for slot, tensor in enumerate(registry.tensors) if tensor is not None]
-    rows = np.ascontiguousarray(registry.columns._bytes).view(_SLOT)[slots, 0]
+    rows = np.ascontiguousarray(registry.columns._bytes).view([*_SLOT, ("", "V18")])[slots, 0]
     place, kinds = {slot: i for i, slot in enumerate(slots)}, registry.layouts._layouts
 
     def by_place(facts: dict[int, Any]) -> dict[int, Any]:
         return {place[slot]: fact for slot, fact in facts.items()}
 
     return {
-        **vars(registry),
-        **vars(registry.groups),
-        **vars(names),
+        **(vars(registry) | vars(registry.groups) | vars(names)),
         **{key: rows[key].tolist() for key in ("serial", "frozen", "regional")},
         "optimizer": core.optimizer,
         "backend": core.backends.args[0],
@@ -118,45 +116,32 @@ def _grids(clocks: Any) -> Any:
     return clocks and (clocks.ticks, clocks.scalars)
 
 
-_SLOT = np.dtype(
-    {
-        "names": ["serial", "layout", "frozen", "regional"],
-        "formats": ["i8", "i4", "?", "?"],
-        "offsets": [0, 16, 20, 21],
-        "itemsize": 40,
-    }
-)
+_SLOT = [("serial", "i8"), ("", "V8"), ("layout", "i4"), ("frozen", "?"), ("regional", "?")]
+_REPORTS = ("BackendShare", "CompactionResult", "Stats")
+_BAGS = """
+    _kernels.backends.Backends _operations.core.Core _operations.snapshots._Saved
+    _registry.groups.Groups _registry.holds.Holds _registry.layouts.Layouts _registry.names.Names
+    _registry.registry.Registry _registry.registry.Slots _registry.tracking.Tracker
+    _schedules.columns.Column _schedules.schedules.Schedules _schedules.seat.Seat
+    _state.cells.Clocks _state.copies.StateCopy _state.store.StateStore
+"""
 _GONE: dict[str, dict[str, Any]] = {
-    "_kernels.backends": {"Backends": _Bag},
-    "_operations": {},
-    "_operations.checkpoints": {},
+    **{package: {} for package in ("_operations", "_operations.checkpoints", "_registry")},
     "_operations.checkpoints.fitting": {"LoadResult": _results.LoadResult},
     "_operations.checkpoints.hooks": {"before_own_load": _Wiring.before_step},
-    "_operations.core": {"Core": _Bag},
-    "_operations.reporting": {
-        name: getattr(_results, name) for name in ("BackendShare", "CompactionResult", "Stats")
-    },
-    "_operations.snapshots": {"Snapshot": Snapshot, "_Saved": _Bag},
+    "_operations.reporting": {name: getattr(_results, name) for name in _REPORTS},
+    "_operations.snapshots": {"Snapshot": Snapshot},
     "_operations.syncing": {"SyncResult": _results.SyncResult},
     "_operations.wrapping": {"_Wiring": _Wiring},
-    "_registry": {},
-    "_registry.groups": {"Group": _Group, "GroupRecord": _GroupRecord, "Groups": _Bag},
-    "_registry.holds": {"Holds": _Bag},
-    "_registry.layouts": {"Layouts": _Bag},
-    "_registry.names": {"Names": _Bag},
-    "_registry.registry": {"Registry": _Bag, "Slots": _Bag},
-    "_registry.tracking": {"Tracker": _Bag},
-    "_schedules.columns": {"Column": _Bag, "Kind": Kind},
-    "_schedules.schedules": {"Schedules": _Bag},
-    "_schedules.seat": {"Seat": _Bag},
-    "_state.cells": {"Clocks": _Bag},
-    "_state.copies": {"StateCopy": _Bag},
-    "_state.store": {"StateStore": _Bag},
+    "_registry.groups": {"Group": _Group, "GroupRecord": _GroupRecord},
+    "_schedules.columns": {"Kind": Kind},
 }
 
 
 def register() -> None:
     MANAGER.migrations[1], SNAPSHOT.migrations[1] = _manager, _snapshot
+    for name, _, cls in (path.rpartition(".") for path in _BAGS.split()):
+        _GONE.setdefault(name, {})[cls] = _Bag
     for name, members in _GONE.items():
         sys.modules[f"optimgr.{name}"] = module = ModuleType(f"optimgr.{name}")
         vars(module).update(members)

@@ -24,12 +24,7 @@ _MOST_FACTS_SHOWN = 4
 
 
 def agree(
-    group: "dist.ProcessGroup",
-    doing: str,
-    facts: Sequence[str] = (),
-    *,
-    share: Any = None,
-    remedy: str = _SAME_CALLS,
+    group: Any, doing: str, facts: Sequence[str] = (), share: Any = None, remedy: str = _SAME_CALLS
 ) -> list[Any]:
     """Wait until every rank is `doing` this with the same `facts`, and return each one's `share`.
 
@@ -83,14 +78,12 @@ def _wait(group: "dist.ProcessGroup", keys: list[str], doing: str, remedy: str) 
     patience = timeout_of(group) * _SHARE_OF_TIMEOUT
 
     def situation() -> str:
-        absent = [
-            dist.get_global_rank(group, i) for i, k in enumerate(keys) if not store.check([k])
-        ]
+        late = (rank for rank, key in enumerate(keys) if not store.check([key]))
+        absent = [dist.get_global_rank(group, rank) for rank in late]
         return f"Rank {dist.get_rank()} {doing}, and after {waited:.0f} s ranks {absent} have not."
 
     while not store.check(keys):
-        waited = time.monotonic() - start
-        if waited > patience:
+        if (waited := time.monotonic() - start) > patience:
             raise ConflictError(f"{situation()} {remedy}")
         if waited > _WARN_AFTER_SECONDS and not warned:
             warned = True

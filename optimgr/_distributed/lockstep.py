@@ -1,11 +1,11 @@
 """What every engine does with a call: check it, see that all ranks make it, and follow it up."""
 
 from collections.abc import Callable, Iterator, Mapping
+from inspect import BoundArguments
 from numbers import Number
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-import attrs
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -15,19 +15,17 @@ from optimgr._distributed.agreement import agree, digest
 from optimgr._errors import OptimgrError
 from optimgr._guard import Guard
 from optimgr._step.stepper import Closure
-from optimgr._table import model as tree
-from optimgr._table.groups import METADATA_KEY, Group
-from optimgr._table.table import ParamTable
+from optimgr._table import METADATA_KEY, Group, ParamTable, model as tree
 from optimgr._verbs import targets
 from optimgr._verbs.snapshots import Snapshot
 from optimgr._verbs.spec import Effect, VerbSpec
 
-_TARGETS = ("target", "old", "new", "p")
+T = TypeVar("T")
+_TARGETS = ("target", "old", "new", "p", "params")
 _CHECKPOINTS = ("saved", "state_dict")
 
 
-@attrs.frozen(eq=False)
-class Call:
+class Call(NamedTuple):
     effect: Effect
     arguments: Mapping[str, Any]
     tensors: list[Tensor]  # All that its targets name.
@@ -36,9 +34,11 @@ class Call:
 
 def read(table: ParamTable, spec: VerbSpec, arguments: dict[str, Any]) -> Call:
     """Iterators among the targets are replaced by lists, so that the verb can read them again."""
-    names, tensors, facts = _names(table), [], []
+    names = {id(table.tensors[slot]): table.fallback_name(slot) for slot in table.everything()}
+    names |= {id(p): name for name, p in reversed(list(tree.parameters(table.model)))}
+    tensors, facts = [], []
     for holder, key in _places(arguments):
-        if key not in _TARGETS and key != "params":
+        if key not in _TARGETS:
             facts += _facts(key, holder[key])
             continue
         holder[key] = _rereadable(holder[key])
@@ -48,10 +48,8 @@ def read(table: ParamTable, spec: VerbSpec, arguments: dict[str, Any]) -> Call:
             facts.append(f"{key} refused ({refusal})")
             continue
         tensors += selection.tensors
-        named = [
-            f"{key} {_name(names.get(i) or selection.given.get(i), tensor)}"
-            for i, tensor in selection.found.items()
-        ]
+        found, given = selection.found.items(), selection.given
+        named = [f"{key} {_name(names.get(i) or given.get(i), tensor)}" for i, tensor in found]
         facts += named if spec.ordered else sorted(named)
     return Call(spec.effect, arguments, tensors, facts)
 
@@ -70,28 +68,17 @@ def _rereadable(target: Any) -> Any:
     return tuple(map(_rereadable, target)) if type(target) is tuple else target
 
 
-def _names(table: ParamTable) -> dict[int, str]:
-    names = {id(table.tensors[s]): table.fallback_name(s) for s in table.everything()}
-    if table.model is not None:
-        names |= {id(p): name for name, p in reversed(list(tree.parameters(table.model)))}
-    return names
-
-
 def _name(name: str | None, tensor: Tensor) -> str:
     shape = "no shape" if torch.nn.parameter.is_lazy(tensor) else f"shape {tuple(tensor.shape)}"
     return f"{name!r} of {shape}" if name else f"a new tensor of {shape}"
 
 
-def _facts(key: str, value: Any) -> list[str]:
-    if key == "values" and isinstance(value, Tensor):  # Only those of rank 0 count.
-        return [f"values of shape {tuple(value.shape)}"]
-    if key in _CHECKPOINTS and isinstance(value, Mapping):
-        return _checkpoint_facts(value)
-    return [f"{key}={_spelled(value)}"]
-
-
-def _checkpoint_facts(saved: Mapping[str, Any]) -> list[str]:
-    """Groups and step counts, which tell checkpoints apart without a look at all their state."""
+def _facts(key: str, saved: Any) -> list[str]:
+    if key == "values" and isinstance(saved, Tensor):  # Only those of rank 0 count.
+        return [f"values of shape {tuple(saved.shape)}"]
+    if not (key in _CHECKPOINTS and isinstance(saved, Mapping)):
+        return [f"{key}={_spelled(saved)}"]
+    # Groups and step counts tell checkpoints apart without a look at all their state.
     groups, state = saved.get("param_groups"), saved.get("state", {})
     if not (isinstance(groups, list | tuple) and isinstance(state, Mapping)):
         return ["a damaged checkpoint"]
@@ -122,15 +109,11 @@ def _spelled(value: Any) -> str:
         return f"<{value.numel():,} values, checksum {digest(data)}>"
     if isinstance(value, list | tuple):
         text = f"[{', '.join(map(_spelled, value))}]"
-        return (
-            text if len(text) <= 80 else f"<{len(value):,} items, checksum {digest(text.encode())}>"
-        )
+        summary = f"<{len(value):,} items, checksum {digest(text.encode())}>"
+        return text if len(text) <= 80 else summary
     if value is None or value is ... or isinstance(value, Number | str | slice | range):
         return repr(value)
     return getattr(value, "__qualname__", type(value).__name__)  # Its repr may hold an address.
-
-
-T = TypeVar("T")
 
 
 class Lockstep:
@@ -141,19 +124,19 @@ class Lockstep:
         self._steps = self._calls = 0
         self._taken: WeakKeyDictionary[Snapshot, str] = WeakKeyDictionary()
 
-    def carry_out(self, spec: VerbSpec, arguments: dict[str, Any], act: Callable[[], T]) -> T:
-        """Run a verb that every rank calls. `act` reads `arguments` as they are by then."""
+    def carry_out(self, spec: VerbSpec, method: Callable[..., T], bound: BoundArguments) -> T:
+        """Run a verb that every rank calls."""
         if not dist.is_initialized():  # The run is over, and this process goes on alone.
-            return act()
+            return method(*bound.args, **bound.kwargs)
         self._prepare()
-        call = read(self._table, spec, arguments)
+        call = read(self._table, spec, bound.arguments)
         facts = [*call.facts, *self._progress()]
-        if isinstance(snapshot := arguments.get("snapshot"), Snapshot):
+        if isinstance(snapshot := bound.arguments.get("snapshot"), Snapshot):
             facts.append(f"{snapshot!r} ({self._taken.get(snapshot, 'by another manager')})")
         for group in self._groups:
             agree(group, f"called {spec.name}()", facts)
         self._check(call)
-        result = act()
+        result = method(*bound.args, **bound.kwargs)
         self._calls += 1
         if spec.effect >= Effect.REWINDS:
             self._adapt_to(call)

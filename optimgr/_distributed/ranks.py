@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from optimgr._errors import ConflictError, warn
 from optimgr._native import distributed
-from optimgr._table.table import ParamTable
+from optimgr._table import ParamTable
 from optimgr._verbs.spec import Effect, VerbSpec
 
 if TYPE_CHECKING:
@@ -33,30 +33,24 @@ class Ranks:
         """For a manager that knows that no other rank depends on it."""
         self.engine, self._warns = None, False
 
-    def carry_out(
-        self, spec: VerbSpec, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-    ) -> Any:
+    def carry_out(self, spec: VerbSpec, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.engine is None:
             result = method(*args, **kwargs)
-            if self._warns and spec.effect >= Effect.LIMITS and _is_running():
-                self._warn_if_one_of_many(spec.name)
+            concerns = self._warns and spec.effect >= Effect.LIMITS and _is_running()
+            if concerns and dist.get_world_size() > 1:
+                self._warns = False
+                warn(
+                    f"{spec.name}() was called in a process group, but the manager was not given a "
+                    "DistributedDataParallel or fully_shard model. If this one is wrapped, the "
+                    "ranks will drift apart: build the manager after the wrapper, and pass that as "
+                    "model."
+                )
             return result
         if spec.effect is Effect.LOOKS:
             return self.engine.look(partial(method, *args, **kwargs))
         bound = inspect.signature(method).bind(*args, **kwargs)
         bound.apply_defaults()
-        return self.engine.carry_out(
-            spec, bound.arguments, lambda: method(*bound.args, **bound.kwargs)
-        )
-
-    def _warn_if_one_of_many(self, verb: str) -> None:
-        if dist.get_world_size() > 1:
-            self._warns = False
-            warn(
-                f"{verb}() was called in a process group, but the manager was not given a "
-                "DistributedDataParallel or fully_shard model. If this one is wrapped, the ranks "
-                "will drift apart: build the manager after the wrapper, and pass that as model."
-            )
+        return self.engine.carry_out(spec, method, bound)
 
 
 def _is_running() -> bool:

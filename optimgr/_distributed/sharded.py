@@ -1,23 +1,19 @@
 """One manager on a model that `fully_shard` has sharded."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from optimgr._distributed.lockstep import Call, Lockstep
+from optimgr._distributed.lockstep import Call, Lockstep, T
 from optimgr._errors import ConflictError
 from optimgr._native import distributed
 from optimgr._regions import parts
-from optimgr._table import model as tree
-from optimgr._table.reconciling import roster
-from optimgr._table.table import ParamTable
+from optimgr._table import ParamTable, model as tree, roster
 from optimgr._verbs import membership
 from optimgr._verbs.spec import Effect
-
-T = TypeVar("T")
 
 _NO_RESIZING = (
     "Cannot resize under fully_shard, which has fixed the size of every shard. Make a new layer, "
@@ -31,12 +27,9 @@ _NO_REGIONS = (
 
 class Sharded(Lockstep):
     def __init__(self, table: ParamTable, model: nn.Module) -> None:
-        shards: list[Any] = [
-            shard for unit in distributed.of(model) for shard in distributed.shards(unit)
-        ]
+        shards: list[Any] = [p for unit in distributed.of(model) for p in distributed.shards(unit)]
         super().__init__(table, shards[0].device_mesh.get_all_groups() if shards else [])
-        self._model = model
-        self._known = set(shards)
+        self._model, self._known = model, set(shards)
         parts.listeners.add(self)
 
     def first_part_taken(self, tensor: Tensor) -> None:

@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Self
+from functools import partial
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import attrs
 import numpy as np
@@ -11,28 +12,24 @@ from torch import Tensor
 
 from optimgr._columns import Ints
 from optimgr._copying import cloned
-from optimgr._edit import catching_up
 from optimgr._edit.storage import resize_in_place
 from optimgr._errors import postponed, warn
 from optimgr._guard import Admits, Guard
-from optimgr._kernels.layout import Facts, facts_of
+from optimgr._kernels.layout import facts_of
 from optimgr._schedules import Share
-from optimgr._state import entries, memory
-from optimgr._state.param_state import ParamState
-from optimgr._state.state_store import StateStore
-from optimgr._table.groups import GroupRecord
+from optimgr._state import ParamState, StateStore, conforming, entries, memory
+from optimgr._table import GroupRecord, ParamTable, copy_keys
 from optimgr._table.holds import Layers
-from optimgr._table.options import copy_keys
-from optimgr._table.table import ParamTable
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _Call = tuple[Callable[..., object], tuple[Any, ...]]
 
 
 class Edit:
     """Each method allocates what its change needs, and queues the change.
 
-    The end of the `with` block applies them in order, unless the block raised. No signal is handled
-    and no call admitted in between, and warnings wait.
+    While they are applied, no signal is handled and no call admitted, and warnings wait.
     """
 
     def __init__(self, table: ParamTable, store: StateStore, guard: Guard) -> None:
@@ -40,18 +37,17 @@ class Edit:
         self._changes: list[_Call] = []
         self._afterwards: deque[_Call] = deque()
         self._undoing: list[_Call] = []
-        self._frees = False
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def run(self, write: Callable[Concatenate["Edit", P], T], *args: P.args, **kw: P.kwargs) -> T:
+        """Apply in order what `write` queues, unless it raises."""
         try:
-            if kind is None:
-                self.apply()
+            result = write(self, *args, **kw)
+            self.apply()
+            return result
         finally:
-            for undo, args in reversed(self._undoing):
-                undo(*args)
+            self._changes.clear()
+            for undo, given in reversed(self._undoing):
+                undo(*given)
 
     def apply(self) -> None:
         """For a verb that reads its result off what it has done."""
@@ -61,8 +57,8 @@ class Edit:
         try:
             for change, args in changes:
                 change(*args)
-            catching_up.settle(table, store)
-            if self._frees and store.auto_compact:
+            conforming.settle(table, store)
+            if store.auto_compact and store.dropped:
                 memory.tidy(store)
         finally:
             guard.admits = admits
@@ -91,39 +87,46 @@ class Edit:
             self.then(self._table.open_groups, shares)
 
     def add(
-        self,
-        tensors: list[Tensor],
-        record: GroupRecord,
-        names: Mapping[int, str],
-        *,
-        frozen: bool | None = None,
+        self, tensors: list[Tensor], to: GroupRecord, names: Mapping[int, str], frozen: bool | None
     ) -> None:
         """`names` goes by id. `frozen` also sets `requires_grad`, unless it is None."""
+        table, store, layouts = self._table, self._store, list(map(facts_of, tensors))
         self._expect(tensors)
-        self._table.columns.reserve(len(tensors))
-        self.then(self._add, tensors, list(map(facts_of, tensors)), record, names, frozen)
+        table.columns.reserve(len(tensors))
+
+        @self.then
+        def _() -> None:
+            table.name_new(slots := table.enrol(tensors, layouts), names)
+            table.append(slots, to)
+            store.begin(slots)
+            if frozen is not None:
+                table.set_frozen(slots, frozen)
 
     def remove(self, slots: Ints) -> None:
         if len(slots):
-            self._frees = True
             self._release_owners_at(slots)
             self.then(self._remove, slots)
 
     def rearrange(self, arrange: Callable[[], None]) -> None:
         """Queue a change that lists all members anew. Those that it leaves out are removed."""
-        self._frees = True
-        self.then(arrange)
-        self.then(self._remove_unlisted)
+
+        @self.then
+        def _() -> None:
+            arrange()
+            self._table.take_arrivals()
+            if len(slots := np.fromiter(self._table.unlisted.values(), np.int64)):
+                self._release_owners_at(slots)
+                self._remove(slots)
 
     def replace(self, slot: int, heir: Tensor, state: ParamState, name: str | None) -> None:
         """The heir takes over the slot's place in its group, its names and its frozen status."""
-        table, slots, self._frees = self._table, np.array([slot]), True
+        table, slots = self._table, np.array([slot])
         self._expect([heir])
         if other := table.slot_of(heir):
             self._store.entry(other)  # State that it was given by hand outlasts its slot.
         self._release_owners_at(slots)
-        state = self._suited(state, heir, other or slot)
-        self.then(self._replace, slots, heir, state, name, bool(table.frozen_now(slots)[0]))
+        change = partial(table.rebind, slot, heir, name, bool(table.frozen_now(slots)[0]))
+        self._exchange(slot, self._suited(state, heir, other or slot), change)
 
     def move(self, slots: Ints, record: GroupRecord) -> None:
         if len(slots := slots[self._table.columns.group[slots] != record.key]):
@@ -135,7 +138,7 @@ class Edit:
     # Freezing
 
     def freeze(self, slots: Ints, *, offload: bool = False) -> None:
-        store, self._frees = self._store, self._frees or offload
+        store = self._store
         for slot in slots.tolist() if offload else ():
             if away := store.on_host(slot):
                 self.then(store.amend, slot, away, (*store.offloaded.get(slot, ()), *away))
@@ -155,12 +158,14 @@ class Edit:
 
     def freeze_cells(self, tensor: Tensor, grid: Tensor | None) -> None:
         """Make exactly those frozen. The tensor may be one that this edit adds."""
-        self.then(self._freeze_cells, tensor, grid if grid is not None and grid.any() else None)
+        table, cells = self._table, grid if grid is not None and grid.any() else None
+        self.then(lambda: table.set_frozen_cells(table.slot_of(tensor), cells))
+        self.then(lambda: table.mark_regional([table.slot_of(tensor)]))
 
     def hold(self, layers: Layers, held: bool = True) -> None:
         """It runs last, because it calls each layer's own `train`."""
-        holds = self._table.holds
         if layers:
+            holds = self._table.holds
             self._afterwards.append((holds.hold if held else holds.release, (layers,)))
 
     def release_owners(self, tensors: list[Tensor]) -> None:
@@ -171,36 +176,49 @@ class Edit:
 
     def reset(self, slots: Ints, *, begin: bool = True) -> None:
         """With `begin`, an optimizer that makes state in its constructor makes it at once."""
-        table, self._frees = self._table, True
         self.then(self._store.drop, slots)
         if begin:
             self.then(self._store.begin, slots)
-        for record in table.whole_groups(slots) if table.groups.state_keys else ():
+        for record in self._table.whole_groups(slots) if self._table.groups.state_keys else ():
             self.put_group_state(record, record.start)
 
     def restart_reshaped(self, among: Iterable[int]) -> list[int]:
         """Those whose shape was changed by hand start fresh, without regions. Returns them."""
         table = self._table
         found = [slot for slot in among if table.tensors[slot].shape != table.layout_of(slot).shape]
-        if found:
-            self._frees = True
-            self.then(self._restart, np.array(found))
+        for slot in found:
+            self._exchange(slot, ParamState(), partial(table.note_new_shape, slot))
         return found
 
     def put(self, slot: int, state: ParamState, values: Tensor | None = None) -> None:
         """`values`, of any shape, become the memory of the slot's tensor."""
-        like, self._frees = self._table.tensors[slot] if values is None else values, True
-        self.then(self._put, np.array([slot]), self._suited(state, like, slot), values)
+        table, tensor = self._table, self._table.tensors[slot]
+
+        def resize() -> None:
+            if values is not None:
+                resize_in_place(tensor, values)
+                table.note_layout(slot)
+
+        self._exchange(
+            slot, self._suited(state, tensor if values is None else values, slot), resize
+        )
 
     def put_group_state(self, record: GroupRecord, options: Mapping[str, Any]) -> None:
         keys = self._table.groups.state_keys
         state = cloned({key: options[key] for key in keys if key in options})
         self.then(copy_keys, keys, state, record.options)
 
+    def _exchange(self, slot: int, state: ParamState, meanwhile: Callable[[], None]) -> None:
+        """The one way in which a slot gets other state."""
+        self.then(self._store.drop, slots := np.array([slot]))
+        self.then(meanwhile)
+        self.then(self._store.put, slot, state)
+        self.then(self._store.begin, slots)
+
     def _expect(self, tensors: list[Tensor]) -> None:
         """For those that are to get a slot, which one that was just unlisted must first give up."""
         if (unlisted := self._table.unlisted) and not unlisted.keys().isdisjoint(map(id, tensors)):
-            catching_up.settle(self._table, self._store)
+            conforming.settle(self._table, self._store)
 
     def _suited(self, state: ParamState, tensor: Tensor, slot: int) -> ParamState:
         items = entries.suited(state.entry, tensor, self._table.options_of(slot), self._table.rule)
@@ -210,66 +228,8 @@ class Edit:
         if self._table.holds:
             self.release_owners(self._table.tensors_at(slots))
 
-    def _add(
-        self,
-        tensors: list[Tensor],
-        layouts: list[Facts],
-        record: GroupRecord,
-        names: Mapping[int, str],
-        frozen: bool | None,
-    ) -> None:
-        slots = self._table.enrol(tensors, layouts)
-        self._table.name_new(slots, names)
-        self._table.append(slots, record)
-        self._store.begin(slots)
-        if frozen is not None:
-            self._table.set_frozen(slots, frozen)
-
     def _remove(self, slots: Ints) -> None:
         for tensor in self._table.tensors_at(slots):
             tensor.grad = None
         self._store.drop(slots)
         self._table.evict(slots)
-
-    def _remove_unlisted(self) -> None:
-        table = self._table
-        table.take_arrivals()
-        if len(slots := np.fromiter(table.unlisted.values(), np.int64)):
-            self._release_owners_at(slots)
-            self._remove(slots)
-
-    def _replace(
-        self, slots: Ints, heir: Tensor, state: ParamState, name: str | None, frozen: bool
-    ) -> None:
-        table, store, slot = self._table, self._store, int(slots[0])
-        table.tensors[slot].grad = None
-        store.drop(slots)
-        table.rebind(slot, heir)
-        if name:
-            table.rename(slot, name)
-        if frozen:
-            table.set_frozen(slots, True)
-        store.put(slot, state)
-        store.begin(slots)
-
-    def _put(self, slots: Ints, state: ParamState, values: Tensor | None) -> None:
-        table, store, slot = self._table, self._store, int(slots[0])
-        store.drop(slots)
-        if values is not None:
-            resize_in_place(table.tensors[slot], values)
-            table.note_layout(slot)
-        store.put(slot, state)
-        store.begin(slots)
-
-    def _restart(self, slots: Ints) -> None:
-        self._store.drop(slots)
-        self._table.forget_regions(slots)
-        for slot, tensor in zip(slots.tolist(), self._table.tensors_at(slots), strict=True):
-            self._table.note_layout(slot)
-            if tensor.grad is not None and tensor.grad.shape != tensor.shape:
-                tensor.grad = None
-        self._store.begin(slots)
-
-    def _freeze_cells(self, tensor: Tensor, grid: Tensor | None) -> None:
-        self._table.set_frozen_cells(slot := self._table.slot_of(tensor), grid)
-        self._table.mark_regional([slot])

@@ -9,7 +9,11 @@ from torch import Tensor, nn
 from optimgr._errors import ConflictError, warn
 from optimgr._kernels.layout import require_memory
 from optimgr._native.modules import NormLayer
-from optimgr._state.param_state import Splice
+from optimgr._state import Splice
+
+_TRANSPOSED = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
+_FRESH_STATISTICS = {"running_mean": 0.0, "running_var": 1.0}
+REGROUPED = "_optimgr_regrouped"
 
 
 def resize_in_place(tensor: Tensor, values: Tensor) -> None:
@@ -47,13 +51,6 @@ def _refuse(_: object) -> None:
     )
 
 
-_CONVOLUTIONS = (
-    nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
-)
-_FRESH_STATISTICS = {"running_mean": 0.0, "running_var": 1.0}
-_REGROUPED = "_optimgr_regrouped"
-
-
 def refit(module: nn.Module) -> None:
     """Set the size attributes of one of torch's layers from the shape that its weight has now."""
     weight = getattr(module, "weight", None)
@@ -66,7 +63,7 @@ def refit(module: nn.Module) -> None:
         module.out_features, module.in_features = shape
     elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
         module.num_embeddings, module.embedding_dim = shape
-    elif isinstance(module, _CONVOLUTIONS):
+    elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d | _TRANSPOSED):
         if 1 < module.groups == module.in_channels == module.out_channels and shape[1] == 1:
             module.groups = shape[0]  # Depthwise: one group for each channel.
         if shape[0] % module.groups:
@@ -83,8 +80,7 @@ def refit(module: nn.Module) -> None:
         module.num_parameters = shape[0]
     elif isinstance(module, nn.GroupNorm):
         module.num_channels = channels = shape[0]
-        if channels % module.num_groups:
-            before = module.num_groups
+        if channels % (before := module.num_groups):
             regroup(module, math.gcd(before, channels))
             warn(
                 f"A GroupNorm now has {channels} channels, which do not divide into its {before} "
@@ -96,28 +92,22 @@ def refit(module: nn.Module) -> None:
 
 
 def regroup(layer: nn.GroupNorm, groups: int) -> None:
-    vars(layer).update({"num_groups": groups, _REGROUPED: True})
-
-
-def was_regrouped(layer: nn.GroupNorm) -> bool:
-    return _REGROUPED in vars(layer)
+    vars(layer).update({"num_groups": groups, REGROUPED: True})
 
 
 def spliced_statistics(module: nn.Module, splice: Splice) -> list[tuple[Tensor, Tensor]]:
     """Each running statistic of a layer whose weight is being resized, with its new values."""
-    if not isinstance(module, NormLayer):
-        return []
     return [
         (buffer, splice.apply(buffer, fresh, inherit=True))
         for name, fresh in _FRESH_STATISTICS.items()
-        if (buffer := getattr(module, name)) is not None and len(buffer) == splice.size
+        if isinstance(module, NormLayer) and (buffer := getattr(module, name)) is not None
+        if len(buffer) == splice.size
     ]
 
 
 def move_padding(module: nn.Module, splice: Splice) -> None:
     """An embedding's padding row keeps its role at its new position, unless it was pruned."""
-    if not isinstance(module, nn.Embedding | nn.EmbeddingBag) or module.padding_idx is None:
-        return
-    if splice.dim == 0 and splice.kept is not None:
-        positions = (splice.kept == module.padding_idx).nonzero()
+    kept = splice.kept if splice.dim == 0 else None
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and kept is not None:
+        positions = (kept == (-1 if module.padding_idx is None else module.padding_idx)).nonzero()
         module.padding_idx = int(positions[0]) if len(positions) else None

@@ -12,6 +12,10 @@ from optimgr._kernels.tables import Lane
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 Facts = tuple[torch.Size, tuple[int, ...] | None, torch.dtype, torch.device]
+MAX_DIMS = 6
+DEVICE, KIND, SHAPE, STRIDES, WIDTH = 0, 1, 2, 2 + MAX_DIMS, 2 + 2 * MAX_DIMS
+_DEVICE_CODES = {"cpu": 1, "cuda": 2}
+_FLOAT, _BFLOAT, _COMPLEX = 2, 4, 5
 
 
 class Layout(NamedTuple):
@@ -56,24 +60,21 @@ class Layout(NamedTuple):
         """Whether `tensor` is laid out like this. The stride of a lone element is arbitrary."""
         if (facts := facts_of(tensor)) == self:
             return True
-        other = Layout(*facts)
-        if self.strides is None or other.strides is None:
+        if self.strides is None or (other := Layout(*facts)).strides is None:
             return False
-        return other._replace(strides=self.strides) == self and all(
-            size == 1 or ours == theirs
-            for size, ours, theirs in zip(self.shape, self.strides, other.strides, strict=True)
-        )
+        triples = zip(self.shape, self.strides, other.strides, strict=False)
+        alike = all(size == 1 or ours == theirs for size, ours, theirs in triples)
+        return alike and other._replace(strides=self.strides) == self
 
     def empty(self) -> Tensor:
         """A new uninitialised tensor, for a layout that has a lane."""
-        assert self.strides is not None
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        shape, strides, dtype, device = self
+        return torch.empty_strided(shape, strides or (), dtype=dtype, device=device)
 
     def over(self, storage: torch.UntypedStorage) -> Tensor:
         """A tensor in `storage`, for a layout that has a lane."""
-        assert self.strides is not None
         blank = torch.empty(0, dtype=self.dtype, device=self.device)
-        return blank.set_(storage, 0, self.shape, self.strides)
+        return blank.set_(storage, 0, self.shape, self.strides or ())
 
 
 def is_lazy_view(tensor: Tensor) -> bool:
@@ -112,25 +113,12 @@ def facts_of(tensor: Tensor) -> Facts:
     return tensor.shape, tensor.stride() if raw else None, tensor.dtype, tensor.device
 
 
-MAX_DIMS = 6
-DEVICE, KIND, SHAPE, STRIDES, WIDTH = 0, 1, 2, 2 + MAX_DIMS, 2 + 2 * MAX_DIMS
-
-_DEVICE_CODES = {"cpu": 1, "cuda": 2}
-_FLOAT, _BFLOAT, _COMPLEX = 2, 4, 5
-
-
 def signature(layout: Layout) -> list[int]:
     """All zeros, which no tensor matches, for a layout that only Python can check."""
     shape, strides, dtype, device = layout
     if strides is None or len(shape) > MAX_DIMS or device.type not in _DEVICE_CODES:
         return [0] * WIDTH
     code = _COMPLEX if dtype.is_complex else _BFLOAT if dtype is torch.bfloat16 else _FLOAT
-    padding = [0] * (MAX_DIMS - len(shape))
-    return [
-        _DEVICE_CODES[device.type] | (device.index or 0) << 32,
-        len(shape) | code << 32 | 8 * dtype.itemsize << 40 | 1 << 48,
-        *shape,
-        *padding,
-        *strides,
-        *padding,
-    ]
+    place, padding = _DEVICE_CODES[device.type], [0] * (MAX_DIMS - len(shape))
+    kind = len(shape) | code << 32 | 8 * dtype.itemsize << 40 | 1 << 48
+    return [place | (device.index or 0) << 32, kind, *shape, *padding, *strides, *padding]

@@ -1,14 +1,13 @@
 """Which backend serves which lane, loaded on first use and given up on when it fails."""
 
-import importlib
 import importlib.util
 import os
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from optimgr import _collector
-from optimgr._errors import ConflictError, InvalidValueError, suggest, warn
+from optimgr._columns import collector_paused
+from optimgr._errors import ConflictError, check_choice, warn
 from optimgr._kernels import reference
 from optimgr._kernels.tables import Backend, Lane, Transfer
 from optimgr._optimizers.rule import Rule
@@ -26,11 +25,14 @@ class Backends:
     """One manager's view of the backends, for the `rule` of its optimizer."""
 
     def __init__(self, choice: str, rule: Rule) -> None:
-        if choice not in CHOICES:
-            hint = suggest(str(choice), CHOICES)
-            raise InvalidValueError(f"backend must be one of {CHOICES}, not {choice!r}.{hint}")
-        if choice == "triton":
-            _require_triton()
+        check_choice("backend", choice, CHOICES)
+        if choice == "triton" and not _has_triton():
+            raise ConflictError("Triton is not installed. Install it, or use backend='auto'.")
+        if choice == "triton" and not (_interprets() or torch.cuda.is_available()):
+            raise ConflictError(
+                "backend='triton' needs a CUDA device, and torch finds none. Use backend='auto', "
+                "or set TRITON_INTERPRET=1 to run the kernels on CPU tensors, slowly."
+            )
         self.choice, self.rule = choice, rule
         self.enabled = rule.kernel is not None and choice != "torch"
         self.failures: dict[str, str] = {}
@@ -82,13 +84,13 @@ class Backends:
                 return backend.copy(transfer)
         return reference.copy(transfer)
 
-    @_collector.paused()
+    @collector_paused()
     def _prepare(self, lane: Lane, clocked: bool) -> Backend | None:
-        name, _ = self.route(lane)
-        if name is None:
+        if (name := self.route(lane)[0]) is None:
             return None
         try:
-            backend: Backend = self.loaded.get(name) or _load(name)
+            module: Any = importlib.import_module(_MODULES[name])
+            backend = module if name == "numba" else self.loaded.get(name) or module.TritonBackend()
             backend.prepare(self.rule, lane, clocked=clocked)
         except Exception as error:  # A compiler can fail in any way, and training must go on.
             self.failures[name] = f"{type(error).__name__}: {str(error).strip()[:200]}"
@@ -101,12 +103,7 @@ class Backends:
             )
             return None
         self.loaded[name] = backend
-        return backend
-
-
-def _load(name: str) -> Any:
-    module = importlib.import_module(_MODULES[name])
-    return module.TritonBackend() if name == "triton" else module
+        return cast(Backend, backend)
 
 
 def _has_triton() -> bool:
@@ -115,16 +112,3 @@ def _has_triton() -> bool:
 
 def _interprets() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
-
-
-def _require_triton() -> None:
-    if not _has_triton():
-        raise ConflictError(
-            "backend='triton' needs Triton, which is not installed. Install it, or use "
-            "backend='auto'."
-        )
-    if not (_interprets() or torch.cuda.is_available()):
-        raise ConflictError(
-            "backend='triton' needs a CUDA device, and torch finds none. Use backend='auto', or "
-            "set TRITON_INTERPRET=1 to run the kernels on CPU tensors, slowly."
-        )

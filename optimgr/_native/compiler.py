@@ -24,12 +24,8 @@ BYTES = ir.IntType(8).as_pointer()
 @intrinsic
 def pointer(_: Any, address: Any, like: Any) -> Any:
     """A pointer to numbers of the type of `like`."""
-    result = types.CPointer(like)
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(result))
-
-    return result(types.int64, like), emit
+    signature = (to := types.CPointer(like))(types.int64, like)
+    return signature, lambda context, code, _, a: code.inttoptr(a[0], context.get_value_type(to))
 
 
 @intrinsic(prefer_literal=True)
@@ -45,20 +41,15 @@ def scratch(_: Any, words: Any) -> Any:
 
 @intrinsic
 def size_of(_: Any, like: Any) -> Any:
-    def emit(context: Any, *_: Any) -> Any:
-        return context.get_constant(types.int64, like.bitwidth // 8)
-
-    return types.int64(like), emit
+    return types.int64(like), lambda *_: ir.IntType(64)(like.bitwidth // 8)
 
 
 @intrinsic
 def cast(_: Any, value: Any, like: Any) -> Any:
     """`value` in the type of `like`, which keeps float32 arithmetic from widening."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return context.cast(builder, args[0], value, like)
-
-    return like(value, like), emit
+    return like(value, like), lambda context, code, _, args: context.cast(
+        code, args[0], value, like
+    )
 
 
 @intrinsic

@@ -11,17 +11,8 @@ import numpy as np
 from numba import types
 from torch import Tensor, nn
 
-from optimgr._native import symbols
-from optimgr._native.compiler import (
-    call_c,
-    called,
-    copy_bytes,
-    inlined,
-    kernel,
-    pointer,
-    prefetch,
-    scratch,
-)
+from optimgr._native import compiler, symbols
+from optimgr._native.compiler import call_c, called, inlined, kernel, pointer, prefetch, scratch
 
 _GRAD = sys.intern("grad")
 _WORDS = {
@@ -199,6 +190,6 @@ def move_to_end(items: Any, indices: Any) -> None:
         moved[rank], start = held[indices[rank]], indices[rank] + 1
         stop = indices[rank + 1] if rank + 1 < len(indices) else _size(items)
         first = pointer(items, 0)[_HEADER + 1] + 8 * start
-        copy_bytes(first - 8 * (rank + 1), first, 8 * (stop - start))
+        compiler.copy_bytes(first - 8 * (rank + 1), first, 8 * (stop - start))
     for rank in range(len(indices)):
         held[_size(items) - len(indices) + rank] = moved[rank]

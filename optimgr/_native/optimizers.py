@@ -1,17 +1,20 @@
-"""An optimizer's hooks, the marks that schedulers leave on it, and GradScaler's question to it."""
+"""An optimizer's hooks, its schedulers' insides, and GradScaler's question to it."""
 
 import sys
 import weakref
+from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import dropwhile
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from optimgr._native import private
 
@@ -24,14 +27,13 @@ _MODULE = Optimizer.step.__globals__
 _GLOBAL_PRE = _MODULE.get("_global_optimizer_pre_hooks", _UNKNOWN)
 _GLOBAL_POST = _MODULE.get("_global_optimizer_post_hooks", _UNKNOWN)
 _is_profiled = private("autograd._profiler_enabled", lambda: True)
+PRESENT_RATES = "_last_lr"
 
 
 class OwnHook:
     """One of a manager's. A copy of an optimizer has no manager, so there it is `plain` or idle."""
 
-    def __init__(
-        self, act: Hook | None = None, owner: Any = None, plain: Hook | None = None
-    ) -> None:
+    def __init__(self, act: Hook | None = None, owner: Any = None, plain: Any = None) -> None:
         self._act, self._plain = act, plain
         self._owner: Any = None if owner is None else weakref.ref(owner)
 
@@ -50,10 +52,9 @@ def step_without_hooks(optimizer: Optimizer, *args: Any) -> Any:
 
 def has_patched_step(optimizer: Optimizer) -> bool:
     """Whether someone other than a scheduler, which only takes note, has replaced its `step`."""
-    step = vars(optimizer).get("step")
-    return step is not None and not (
-        hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step
-    )
+    if (step := vars(optimizer).get("step")) is None:
+        return False
+    return not (hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step)
 
 
 def is_step_watched(optimizer: Optimizer) -> bool:
@@ -107,17 +108,42 @@ def unscales_by_itself(manager: Optimizer) -> bool:
     instead. Should that stop working, its assertion is all that returns.
     """
     asker = sys._getframe(1)
-    if asker.f_code.co_name == "step" and isinstance(
-        scaler := asker.f_locals.get("self"), GradScaler
-    ):
+    scaler = asker.f_locals.get("self") if asker.f_code.co_name == "step" else None
+    if isinstance(scaler, GradScaler):
         with suppress(AttributeError, KeyError):
-            _check_for_overflow(scaler, manager)
+            record = scaler._per_optimizer_states[id(manager)]
+            if record["stage"].name == "READY":
+                scaler.unscale_(manager)  # What the scaler would do next.
+            if not record["found_inf_per_device"] and (scale := scaler._scale) is not None:
+                record["found_inf_per_device"] = {scale.device: torch.zeros_like(scale)}
     return False
 
 
-def _check_for_overflow(scaler: GradScaler, manager: Optimizer) -> None:
-    record = scaler._per_optimizer_states[id(manager)]
-    if record["stage"].name == "READY":
-        scaler.unscale_(manager)  # What the scaler would do next.
-    if not record["found_inf_per_device"] and (scale := scaler._scale) is not None:
-        record["found_inf_per_device"] = {scale.device: torch.zeros_like(scale)}
+def members(composite: LRScheduler) -> list[LRScheduler]:
+    """Those in a `SequentialLR` or a `ChainedScheduler`."""
+    return list(getattr(composite, "_schedulers", ()))
+
+
+def member_at(sequence: LRScheduler, step: int) -> list[LRScheduler]:
+    """The one that a `SequentialLR` steps at that point, if that can be told."""
+    turn = bisect_right(getattr(sequence, "_milestones", ()), step)
+    return members(sequence)[turn : turn + 1]
+
+
+def quiet_optimizer(**attributes: Any) -> Any:
+    """Its two marks tell a scheduler that steps come in the right order, so that it won't warn."""
+    step = SimpleNamespace(_wrapped_by_lr_sched=True)
+    return SimpleNamespace(step=step, **{STEPPED: True}, **attributes)
+
+
+def next_rates(scheduler: Any) -> list[float]:
+    scheduler._get_lr_called_within_step = True
+    return [float(rate) for rate in scheduler.get_lr()]
+
+
+def closed_form_rates(scheduler: Any) -> list[float] | None:
+    return getattr(scheduler, "_get_closed_form_lr", lambda: None)()
+
+
+def take_initial_step(scheduler: Any) -> None:
+    scheduler._initial_step()

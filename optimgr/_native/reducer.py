@@ -12,6 +12,7 @@ from optimgr._errors import ConflictError
 from optimgr._native import require
 
 BEFORE_FORWARD, AFTER_FORWARD = "_pre_forward", "_post_forward"
+_STEPS_ITSELF = "_in_backward_optimizers"
 _IN_TORCH = """
     nn.parallel.distributed._find_tensors autograd.Variable._execution_engine
     distributed._broadcast_coalesced
@@ -30,9 +31,7 @@ def check_rebuildable(ddp: Any) -> None:
         "mixed_precision=": ddp.mixed_precision is not None,
         "delay_all_reduce_named_params=": bool(ddp._delay_all_reduce_params),
         "the compiler's 'python_reducer' mode": ddp._use_python_reducer,
-        "an optimizer in backward": any(
-            hasattr(tensor, "_in_backward_optimizers") for tensor in ddp._module_parameters
-        ),
+        "an optimizer in backward": any(hasattr(p, _STEPS_ITSELF) for p in ddp._module_parameters),
     }.items():
         if in_use:
             raise ConflictError(
@@ -79,11 +78,6 @@ def tensors_in(output: Any) -> list[Tensor]:
     return list(nn.parallel.distributed._find_tensors(output))
 
 
-def accumulator_of(tensor: Tensor) -> Any:
-    """The node of the autograd graph that a reducer hooks into."""
-    return torch.autograd.graph.get_gradient_edge(tensor).node
-
-
 def after_backward(callback: Callable[[], None]) -> None:
     """Queue `callback` for the end of the running backward pass, as a reducer does."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -116,9 +110,8 @@ def rebuild(ddp: Any, members: dict[str, Tensor], *, accumulating: bool) -> None
     ddp._remove_autograd_hooks()
     ddp._module_parameters = list(own_parameters(ddp).values())
     ddp._has_rebuilt_buckets = False
-    ddp._ddp_init_helper(
-        tensors, [id(t) in sparse for t in tensors], dict(enumerate(members)), ddp.static_graph
-    )
+    are_sparse = [id(tensor) in sparse for tensor in tensors]
+    ddp._ddp_init_helper(tensors, are_sparse, dict(enumerate(members)), ddp.static_graph)
     _carry_hooks_over(ddp, hook_name)
     if ddp.static_graph:
         ddp.static_graph = False

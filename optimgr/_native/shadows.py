@@ -30,17 +30,13 @@ class Shadows:
     def __init__(self, root: nn.Module) -> None:
         require("detached()", root, _TABLES)
         self._made: dict[int, Any] = {}
-        layers, wrappers = [], []
+        inner = {module: _unwrapped(module) for module in root.modules()}
         for name, module in root.named_modules():
             check(name, module)
-            if _unwrapped(module) is module:
+            if inner[module] is module:
                 self._add(name, module)
-                layers.append(module)
-            else:
-                wrappers.append(module)
-        for wrapper in wrappers:
-            self._made[id(wrapper)] = self._made[id(_unwrapped(wrapper))]
-        for layer in layers:
+        self._made |= {id(module): self._made[id(layer)] for module, layer in inner.items()}
+        for layer in dict.fromkeys(inner.values()):
             self._fill(layer)
 
     def of(self, value: Any) -> Any:
@@ -98,10 +94,8 @@ class Shadows:
         defaults = function.__defaults__, function.__kwdefaults__
         if not self._affects(*map(_contents, cells), *defaults):
             return function
-        closure = tuple(
-            CellType(self.of(_contents(cell))) if self._affects(_contents(cell)) else cell
-            for cell in cells
-        )
+        pairs = zip(cells, map(_contents, cells), strict=True)
+        closure = tuple(CellType(self.of(held)) if self._affects(held) else c for c, held in pairs)
         twin = FunctionType(function.__code__, function.__globals__, closure=closure)
         twin.__defaults__, twin.__kwdefaults__ = map(self.of, defaults)
         return twin
@@ -141,12 +135,10 @@ def _shadow_class(module: nn.Module) -> type[nn.Module]:
         return type(module)
     # Under `parametrize.cached()`, torch's properties would share a cache with the real module.
     names = module.get_submodule("parametrizations")._modules
-    uncached = {name: property(partial(_parametrized, name=name)) for name in names}
+    uncached = {
+        n: property(partial(lambda n, layer: layer.parametrizations[n](), n)) for n in names
+    }
     return type(type(module).__name__, (type(module),), uncached)
-
-
-def _parametrized(module: Any, name: str) -> Any:
-    return module.parametrizations[name]()
 
 
 def _alias(weight: Tensor) -> Tensor:

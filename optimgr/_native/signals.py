@@ -25,6 +25,7 @@ _NUMBERS = [int(getattr(signal, f"SIG{n}")) for n in _NAMES.split() if hasattr(s
 # Installing a handler wipes out one that a C library has put before Python's, so that is put back.
 # Looking costs a twentieth of a small step, and is repeated only after an import or a new handler.
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
+_Action = ctypes.c_int64 * 32
 _only_pythons: dict[int, tuple[int, int]] = {}
 
 _state = SimpleNamespace(put_off=False, main=main_thread().ident)
@@ -49,10 +50,8 @@ def put_off(act: Callable[..., T], *args: Any) -> T:
     try:
         _state.put_off = True
         for number in _NUMBERS:
-            if (
-                callable(handler := _handler_of(number))
-                and getattr(handler, "func", 0) != _stand_in
-            ):
+            handler = _handler_of(number)
+            if callable(handler) and getattr(handler, "func", 0) != _stand_in:
                 known = _only_pythons.get(number) == (id(handler), len(sys.modules))
                 action = None if known else _action_of(number)
                 swaps.append((number, handler, stand_in := partial(_stand_in, handler), action))
@@ -86,7 +85,7 @@ def let_through(act: Callable[..., T], *args: Any) -> T:
 
 
 def _action_of(number: int) -> Any:
-    _sigaction(number, None, action := (ctypes.c_int64 * 32)())
+    _sigaction(number, None, action := _Action())
     return action
 
 

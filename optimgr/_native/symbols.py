@@ -11,11 +11,6 @@ from torch import Tensor
 from optimgr._native.tensors import body_of
 
 
-def openmp_fork() -> int:
-    """`GOMP_parallel` in the OpenMP runtime that torch uses."""
-    return _function(torch._C.__file__, "GOMP_parallel")
-
-
 def dlpack_describer() -> int:
     """torch's C function that describes a tensor."""
     capsule = getattr(Tensor, "__dlpack_c_exchange_api__", None)
@@ -76,3 +71,8 @@ def _words(address: int, count: int = 8) -> list[int]:
 def _function(library: str, name: str) -> int:
     function = getattr(ctypes.CDLL(library), name, None)
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def openmp_fork() -> int:
+    """`GOMP_parallel` in the OpenMP runtime that torch uses."""
+    return _function(torch._C.__file__, "GOMP_parallel")

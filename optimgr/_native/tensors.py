@@ -1,11 +1,11 @@
-"""Tensors' gradient hooks, versions and holders."""
+"""Tensors' gradient hooks, versions and holders, and staying out of the way of tracers."""
 
 import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -24,6 +24,10 @@ increment_versions = private("_C._increment_version", torch.autograd.graph.incre
 # The address of a tensor's C++ object, which `swap_tensors` changes.
 body_of: Callable[[Tensor], int] = private("Tensor._cdata.__get__", Tensor.data_ptr)
 _version = private("Tensor._version.__get__", lambda _: 0)
+F = TypeVar("F", bound=Callable[..., Any])
+_modes = private("_C._len_torch_dispatch_stack", lambda: 1)
+# Whether `torch.vmap` or another of `torch.func`'s transforms is running.
+is_transformed: Callable[[], bool] = private("_C._are_functorch_transforms_active", lambda: False)
 
 
 def version_of(tensor: Tensor) -> int:
@@ -112,12 +116,8 @@ def _holders(tensor: Tensor) -> tuple[int, ...]:
     if tensor.layout is not torch.strided:
         return ()  # Its memory cannot be watched, so it counts as observed.
     storage = tensor.untyped_storage()
-    return (
-        sys.getrefcount(tensor),
-        tensor._use_count(),  # type: ignore[attr-defined]
-        sys.getrefcount(storage),
-        torch._C._storage_Use_Count(storage._cdata),
-    )
+    in_torch = tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+    return sys.getrefcount(tensor), sys.getrefcount(storage), *in_torch
 
 
 def _census(table: Mapping[Any, dict[str, Any]], key: Any) -> tuple[int, set[tuple[int, ...]]]:
@@ -133,7 +133,26 @@ except (AttributeError, TypeError):
 
 def is_unobserved(table: Mapping[Any, dict[str, Any]], key: Any) -> bool:
     """Whether only `table` is known to reach the dict `table[key]`, its tensors and its memory."""
-    if not _ENTRY_ALONE:
-        return False
-    references, holders = _census(table, key)
+    references, holders = _census(table, key) if _ENTRY_ALONE else (-1, _TENSOR_ALONE)
     return references == _ENTRY_ALONE and holders <= _TENSOR_ALONE
+
+
+def never_compiled(function: F) -> F:
+    """Keep `torch.compile` out of `function` and all that it calls.
+
+    It marks the function itself. torch's own decorator wraps it, at a tenth of a small step's time,
+    and imports the compiler.
+    """
+    try:
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):
+        return cast(F, torch.compiler.disable(function))
+    vars(function)["_torchdynamo_disable"] = True  # Or a compiled caller would inline it.
+    return function
+
+
+def is_dispatch_watched() -> bool:
+    """Whether a tracer or another mode may need to see every operation."""
+    return bool(_modes() or torch.jit.is_tracing())

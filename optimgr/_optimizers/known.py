@@ -6,7 +6,7 @@ from typing import Any
 from torch import optim
 
 from optimgr._errors import InvalidTypeError, InvalidValueError
-from optimgr._optimizers.rule import KernelOptions, Plane, Rule
+from optimgr._optimizers.rule import Kernel, Plane, Rule
 
 _RULES: dict[type, Rule] = {}
 
@@ -20,50 +20,26 @@ def _stock(name: str, *, elementwise: bool = True, **facts: Any) -> Rule:
 SGD = _stock(
     "SGD",
     planes=(Plane("momentum_buffer", when="momentum"),),
-    kernel=KernelOptions(
-        "sgd",
-        numbers="lr weight_decay momentum dampening",
-        flags="maximize nesterov",
-        everything_on={"momentum": 0.9, "nesterov": True},
-    ),
+    kernel=Kernel("lr weight_decay momentum dampening", "nesterov", momentum=0.9),
     counts_steps=False,
     takes_sparse=True,
 )
 ADAM = _stock(
     "Adam",
     planes=(Plane("exp_avg"), Plane("exp_avg_sq"), Plane("max_exp_avg_sq", when="amsgrad")),
-    kernel=KernelOptions(
-        "adam",
-        numbers="betas lr weight_decay eps",
-        flags="maximize amsgrad decoupled_weight_decay",
-        everything_on={"amsgrad": True, "decoupled_weight_decay": True},
-    ),
+    kernel=Kernel("betas lr weight_decay eps", "amsgrad decoupled_weight_decay"),
 )
 ADAGRAD = _stock(
     "Adagrad",
     planes=(Plane("sum", fresh="initial_accumulator_value"),),
-    kernel=KernelOptions(
-        "adagrad",
-        numbers="lr weight_decay lr_decay eps initial_accumulator_value",
-        flags="maximize",
-        everything_on={"lr_decay": 0.1},
-    ),
+    kernel=Kernel("lr weight_decay lr_decay eps initial_accumulator_value", lr_decay=0.1),
     eager=True,
     takes_sparse=True,
 )
 RMSPROP = _stock(
     "RMSprop",
-    planes=(
-        Plane("square_avg"),
-        Plane("momentum_buffer", when="momentum"),
-        Plane("grad_avg", when="centered"),
-    ),
-    kernel=KernelOptions(
-        "rmsprop",
-        numbers="lr weight_decay alpha eps momentum",
-        flags="maximize centered",
-        everything_on={"momentum": 0.9, "centered": True},
-    ),
+    planes=(Plane("square_avg"), *SGD.planes, Plane("grad_avg", when="centered")),
+    kernel=Kernel("lr weight_decay alpha eps momentum", "centered", momentum=0.9),
 )
 _stock("AdamW", planes=ADAM.planes, kernel=ADAM.kernel)
 _stock("Adadelta")

@@ -16,26 +16,25 @@ from optimgr._columns import Ints
 from optimgr._errors import ConflictError
 
 Group = Mapping[str, Any]
+Entry: TypeAlias = dict[str, Any]  # What `optimizer.state` has for one parameter.
 
 
-class KernelOptions:
+class Kernel:
     """The options that one kernel takes. The dtype of their `record` selects its arithmetic.
 
-    Args:
-        name: It sets the record apart from another with the same options.
-        numbers: Their names, which spaces separate. `betas` comes first, and is `beta1`, `beta2`.
-        flags: The same for those that are read by their truth, as torch reads them.
-        everything_on: Values under which a self-check reaches every branch.
+    Spaces separate the names of `numbers`, with `betas` first, and of `flags`, which are read by
+    their truth. With all flags and the values in `on`, a self-check reaches every branch.
     """
 
-    def __init__(self, name: str, numbers: str, flags: str, everything_on: Group) -> None:
-        self.everything_on = {"weight_decay": 0.3, "maximize": True, **everything_on}
+    def __init__(self, numbers: str, flags: str = "", **on: float) -> None:
+        flags = f"maximize {flags}"
+        self.everything_on = {"weight_decay": 0.3, **dict.fromkeys(flags.split(), True), **on}
         self._has_betas = numbers.startswith("betas")
         self._read = itemgetter(*numbers.removeprefix("betas").split(), *flags.split())
         fields = [(key, "d") for key in numbers.replace("betas", "beta1 beta2").split()]
         fields += [(key, "?") for key in flags.split()]
         self.names = [key for key, _ in fields]
-        self.record = np.dtype([*fields, (f"is_{name}", "?")], align=True)
+        self.record = np.dtype(fields, align=True)
         self._write = struct.Struct("".join(code for _, code in fields)).pack_into
 
     def write(self, group: Group, records: bytearray, row: int) -> tuple[Any, ...] | None:
@@ -57,9 +56,6 @@ def obstacle(group: Group) -> str | None:
     if isinstance(rate := group.get("lr"), Tensor) and not rate.is_cpu:
         return "lr is a tensor on a device"
     return None
-
-
-Entry: TypeAlias = dict[str, Any]  # What `optimizer.state` has for one parameter.
 
 
 class Reading(NamedTuple):
@@ -94,7 +90,7 @@ class Rule:
     counts_steps: bool = True  # Has a "step" in its state.
     scalars: tuple[str, ...] = ()  # Further state that is one number per tensor.
     planes: tuple[Plane, ...] = ()  # Listed where a kernel or a non-zero fresh value needs them.
-    kernel: KernelOptions | None = None
+    kernel: Kernel | None = None
 
     # What it can do
 

@@ -5,6 +5,7 @@ a hook ends them at the next backward pass.
 """
 
 import weakref
+from typing import Any
 
 from torch import Tensor
 
@@ -22,16 +23,11 @@ def limit(parameter: Tensor, region: Region) -> None:
 
 
 def of(gradient: Tensor) -> Region | None:
-    region: Region | None = vars(gradient).get(_NOTE)
-    return region
+    return vars(gradient).get(_NOTE)
 
 
 def restrict(
-    parameter: Tensor,
-    restrictions: dict[int, list[Region]],
-    slot: int,
-    more: list[Region],
-    only: bool,
+    parameter: Tensor, restrictions: dict[int, Any], slot: int, more: list[Region], only: bool
 ) -> None:
     """They are dropped once backward makes a gradient in the place of the present one."""
     if not only and parameter.grad is None and _RESTRICTED in gradient_hooks(parameter):

@@ -11,7 +11,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from optimgr._kernels import rows
+from optimgr._kernels import reference
 
 
 @attrs.frozen
@@ -75,7 +75,7 @@ class Cells:
     def read(self, tensor: Tensor) -> Tensor:
         """A copy, with one leading dimension for the cells."""
         listed, index = self._indexed(tensor)
-        return rows.gathered(listed, self.flat) if len(index) == 1 else listed[index]
+        return reference.gathered(listed, self.flat) if len(index) == 1 else listed[index]
 
     def write(self, tensor: Tensor, values: Tensor | complex) -> None:
         listed, index = self._indexed(tensor)

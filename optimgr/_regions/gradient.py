@@ -3,16 +3,15 @@
 It has to sit there: GradScaler, clipping and `zero_grad` would silently miss it anywhere else.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 import attrs
 import torch
 from torch import Tensor
 
 from optimgr._errors import ConflictError
-from optimgr._native.tensors import sparse_entries, without_memory
-from optimgr._native.tracing import never_compiled
+from optimgr._native.tensors import never_compiled, sparse_entries, without_memory
 from optimgr._regions.geometry import Cells, Piece, Region, Window
 from optimgr._regions.merging import merged
 
@@ -80,8 +79,7 @@ class RegionGradient(Tensor):
 
     def to_dense(self, *_: Any, **__: Any) -> Tensor:
         """An ordinary tensor, with zeros outside the regions."""
-        dense: Tensor = _Densify.apply(self)
-        return dense
+        return cast(Tensor, _Densify.apply(self))
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         held = sum(piece.values.numel() for piece in self.pieces)
@@ -99,12 +97,11 @@ class RegionGradient(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
     ) -> Any:
-        handler = _HANDLERS.get(op.overloadpacket.__name__)
+        handler = _HANDLERS.get(name := op.overloadpacket.__name__)
         result = NotImplemented if handler is None else handler(op, *args, **(kwargs or {}))
         if result is not NotImplemented:
             return result
         # A write would be lost, also through a view. The rest would let an unmanaged step pass.
-        name = op.overloadpacket.__name__
         if op.is_view or name.endswith("_") or "out" in (kwargs or ()) or name in _OF_STEPS:
             raise _unsupported(f"{name} like this")
         return op(*_densely(args), **{key: _densely(v) for key, v in (kwargs or {}).items()})
@@ -180,37 +177,24 @@ def _rebuilt(like: Tensor, strides: tuple[int, ...], pieces: list[Piece]) -> Reg
     return RegionGradient(like, _Sum(pieces, is_merged=True), strides=strides)
 
 
-def _converted(piece: Piece, device: torch.device, dtype: torch.dtype) -> Piece:
-    region, values = piece
-    if values.device != device and isinstance(region, Cells):
-        region = region.cells(region.depth, device)
-    return Piece(region, values.to(device, dtype))
-
-
-def _alias(_: Any, gradient: RegionGradient) -> Tensor:
-    return RegionGradient(gradient, gradient._sum)
-
-
 def _copy(_: Any, gradient: RegionGradient, **options: Any) -> RegionGradient:
     device, dtype = options.get("device") or gradient.device, options.get("dtype") or gradient.dtype
     pieces = list(gradient._sum.pieces)
     if (device, dtype) != (gradient.device, gradient.dtype):
-        pieces = [_converted(piece, device, dtype) for piece in pieces]
+        regions = (r.cells(r.depth, device) if isinstance(r, Cells) else r for r, _ in pieces)
+        pieces = list(map(Piece, regions, (values.to(device, dtype) for _, values in pieces)))
     total = attrs.evolve(gradient._sum, pieces=pieces)
     return RegionGradient(gradient, total, device=device, dtype=dtype)
 
 
 def _blank(_: Any, gradient: RegionGradient, shape: Any, strides: Any, **__: Any) -> Any:
     """Autograd copies a gradient by making a blank one and assigning to it."""
-    if tuple(shape) != gradient.shape:
-        return NotImplemented
-    return RegionGradient(gradient, _Sum([], is_merged=True), strides=strides)
+    fits = tuple(shape) == gradient.shape
+    return RegionGradient(gradient, _Sum([], True), strides=strides) if fits else NotImplemented
 
 
-def _assign(_: Any, target: Tensor, source: Tensor, *__: Any) -> Any:
-    if not (isinstance(target, RegionGradient) and isinstance(source, RegionGradient)):
-        return NotImplemented
-    if target.shape != source.shape:
+def _assign(_: Any, target: Any, source: Any, *__: Any) -> Any:
+    if not (type(target) is type(source) is RegionGradient and target.shape == source.shape):
         return NotImplemented
     target._sum.pieces, target._sum.is_merged = source.pieces, True
     return target
@@ -238,12 +222,9 @@ def _is_dense(gradient: Tensor) -> bool:
     return not (isinstance(gradient, RegionGradient) or gradient.is_sparse)
 
 
-def _are_numbers(operands: Iterable[Any]) -> bool:
-    return all(
-        not isinstance(operand, list | RegionGradient)
-        and (not isinstance(operand, Tensor) or operand.numel() == 1)
-        for operand in operands
-    )
+def _are_numbers(operands: Sequence[Any]) -> bool:
+    sizes = (x.numel() if isinstance(x, Tensor) else 1 for x in operands)
+    return not any(isinstance(x, list | RegionGradient) for x in operands) and set(sizes) <= {1}
 
 
 def _own_values(gradient: Tensor) -> list[Tensor]:
@@ -255,9 +236,7 @@ def _own_values(gradient: Tensor) -> list[Tensor]:
 
 
 def _change(op: Any, gradient: Tensor, *operands: Any, **options: Any) -> Any:
-    if (changed := _changed(op, gradient, *operands, copy=True, **options)) is NotImplemented:
-        return NotImplemented
-    return _assign(op, gradient, changed)
+    return _assign(op, gradient, _changed(op, gradient, *operands, copy=True, **options))
 
 
 def _change_each(op: Any, gradients: list[Tensor], *operands: Any) -> Any:
@@ -283,16 +262,13 @@ def _changed(op: Any, gradient: Tensor, *operands: Any, copy: bool = False, **op
     return RegionGradient.of(gradient, pieces)
 
 
-def _empty(_: Any, gradient: Tensor) -> Tensor:
-    if not isinstance(gradient, RegionGradient):
-        return gradient.zero_()
-    gradient._sum.pieces = []
-    return gradient
-
-
-def _empty_each(op: Any, gradients: list[Tensor]) -> None:
-    for gradient in gradients:
-        _empty(op, gradient)
+def _empty(_: Any, gradients: Tensor | list[Tensor]) -> Tensor | None:
+    for gradient in gradients if isinstance(gradients, list) else [gradients]:
+        if isinstance(gradient, RegionGradient):
+            gradient._sum.pieces = []
+        else:
+            gradient.zero_()
+    return None if isinstance(gradients, list) else gradients
 
 
 def _norm(_: Any, gradient: Tensor, order: Any = 2, dim: Any = None, *rest: Any, **kw: Any) -> Any:
@@ -311,7 +287,7 @@ def _norm_each(op: Any, gradients: list[Tensor], order: Any = 2, dtype: Any = No
 
 
 _SUPPORTED: dict[str, Callable[..., Any]] = {
-    "detach alias": _alias,
+    "detach alias": lambda _, gradient: RegionGradient(gradient, gradient._sum),
     "clone _to_copy": _copy,
     "new_empty_strided": _blank,
     "copy_": _assign,
@@ -321,8 +297,7 @@ _SUPPORTED: dict[str, Callable[..., Any]] = {
     "_foreach_mul_ _foreach_div_ _foreach_clamp_min_ _foreach_clamp_max_": _change_each,
     "_amp_foreach_non_finite_check_and_unscale_": _change_each,
     "masked_fill_": lambda op, g, mask, fill: NotImplemented if fill else _change(op, g, mask, 0),
-    "zero_": _empty,
-    "_foreach_zero_": _empty_each,
+    "zero_ _foreach_zero_": _empty,
     "linalg_vector_norm norm": _norm,
     "_foreach_norm": _norm_each,
 }

@@ -3,7 +3,7 @@
 import math
 import operator
 from types import EllipsisType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -14,16 +14,11 @@ from optimgr._regions.geometry import Cells, Region, Window
 
 _Item: TypeAlias = int | slice | EllipsisType | Tensor | list[int] | list[bool] | None
 Index: TypeAlias = _Item | tuple[_Item, ...]
+_Picked = tuple[Region, tuple[int, ...]]
 
 
-class Picked(NamedTuple):
-    """`tensor[index]` is `region.read(tensor).reshape(shape)`. Cells may repeat."""
-
-    region: Region
-    shape: tuple[int, ...]
-
-
-def pick(index: Index, shape: torch.Size, device: torch.device) -> Picked:
+def pick(index: Index, shape: torch.Size, device: torch.device) -> _Picked:
+    """`tensor[index]` is that region of it, in that shape. Cells may repeat."""
     if isinstance(index, Tensor) and index.dtype is torch.int64 and index.ndim and shape:
         return _rows(_within(index, shape[0], 0, device), shape)
     items = _by_dimension(index, shape, device)
@@ -31,17 +26,14 @@ def pick(index: Index, shape: torch.Size, device: torch.device) -> Picked:
     if not any(isinstance(item, Tensor) for item in cuts):
         ranges = tuple(range(item, item + 1) if isinstance(item, int) else item for item in cuts)
         sizes = (1 if item is None else len(item) for item in items if not isinstance(item, int))
-        return Picked(Window(shape, ranges), tuple(sizes))
-    depth = 1 + max(
-        dim
-        for dim, item in enumerate(cuts)
-        if not isinstance(item, range) or len(item) != shape[dim]
-    )
+        return Window(shape, ranges), tuple(sizes)
+    whole = [isinstance(item, range) and len(item) == shape[dim] for dim, item in enumerate(cuts)]
+    depth = len(whole) - whole[::-1].index(False)
     if depth == 1 and len(items) == len(cuts):
         return _rows(cuts[0], shape)
     flat = _positions(items, shape, depth, device)
     rest = (1 if item is None else len(item) for item in items[_leading(items, depth) :])
-    return Picked(Cells(shape, depth, flat.flatten()), (*flat.shape, *rest))
+    return Cells(shape, depth, flat.flatten()), (*flat.shape, *rest)
 
 
 def positions_along(index: Any, size: int, device: torch.device) -> Tensor:
@@ -52,24 +44,20 @@ def positions_along(index: Any, size: int, device: torch.device) -> Tensor:
     return region.cells(1, device).flat
 
 
-def _rows(rows: Tensor, shape: torch.Size) -> Picked:
+def _rows(rows: Tensor, shape: torch.Size) -> _Picked:
     flat = rows if rows.ndim == 1 else rows.flatten()
-    return Picked(Cells(shape, 1, flat), (*rows.shape, *shape[1:]))
+    return Cells(shape, 1, flat), (*rows.shape, *shape[1:])
 
 
 def _by_dimension(index: Index, shape: torch.Size, device: torch.device) -> list[Any]:
     """One checked int, range or tensor for each dimension, and None for each new one."""
     items = [_converted(item) for item in (index if isinstance(index, tuple) else (index,))]
-    spans = [
-        0 if item is None or item is ... else item.ndim if _is_mask(item) else 1 for item in items
-    ]
+    spans = [x.ndim if _is_mask(x) else 1 for x in items if x is not None and x is not ...]
     if sum(spans) > len(shape):
         raise OutOfRangeError(f"the index has {sum(spans)} dimensions, the tensor {len(shape)}.")
-    ellipses = sum(item is ... for item in items)
-    if ellipses > 1:
+    if (ellipses := sum(item is ... for item in items)) > 1:
         raise InvalidValueError("an index can hold only one `...`.")
-    checked: list[Any] = []
-    dim = 0
+    checked, dim = list[Any](), 0
     for item in items if ellipses else [*items, ...]:
         if item is None:
             checked.append(None)
@@ -96,9 +84,8 @@ def _converted(item: Any) -> Any:
         if isinstance(item, list) and item and isinstance(item[0], list | tuple):
             raise InvalidTypeError("a list of lists is ambiguous. Pass a tuple or a tensor.")
         try:
-            item = torch.tensor(
-                np.ascontiguousarray(item) if len(item) else np.zeros(0, np.int64), device="cpu"
-            )
+            array = np.ascontiguousarray(item) if len(item) else np.zeros(0, np.int64)
+            item = torch.tensor(array, device="cpu")
         except (TypeError, ValueError) as error:
             raise InvalidTypeError("a list of indices must hold integers or booleans.") from error
     if isinstance(item, Tensor):
@@ -141,10 +128,8 @@ def _within(item: int | slice | Tensor, size: int, dim: int, device: torch.devic
             return item
         low, high = int(values.min()), int(values.max())
     if low < -size or high >= size:
-        raise OutOfRangeError(
-            f"index {high if high >= size else low} is out of range for dimension {dim}, "
-            f"of size {size}."
-        )
+        wrong = high if high >= size else low
+        raise OutOfRangeError(f"index {wrong} is out of range for dimension {dim}, of size {size}.")
     return item % size if low < 0 else item
 
 
@@ -166,10 +151,7 @@ def _positions(items: list[Any], shape: torch.Size, depth: int, device: torch.de
         raise OutOfRangeError(f"the index tensors do not broadcast: {error}") from error
     places = [place for place, item in enumerate(items) if item is not None]
     sizes = [len(items[place]) if isinstance(items[place], range) else 1 for place in places]
-    neutral = [
-        slice(None) if isinstance(item, range) else None if item is None else item * 0
-        for item in items
-    ]
+    neutral = [slice(None) if isinstance(x, range) else None if x is None else x * 0 for x in items]
     flat = torch.zeros((), dtype=torch.int64, device=device)
     for dim, place in enumerate(places):
         item, index = items[place], list(neutral)

@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from optimgr._kernels import rows
+from optimgr._kernels import reference
 from optimgr._regions.geometry import Cells, Piece, Region, Window, padded
 
 _MOST_WINDOWS = 256  # Cutting compares every pair. Beyond this many, sorting cells is cheaper.
@@ -34,7 +34,7 @@ def merged(pieces: Sequence[Piece]) -> list[Piece]:
 
 def summed(cells: Cells, values: Tensor) -> Piece:
     """Sorted, with the values of a repeated cell added in the order they came. Always a copy."""
-    flat, sums = rows.summed(cells.flat, values, cells.shape.numel())
+    flat, sums = reference.summed(cells.flat, values, cells.shape.numel())
     return Piece(Cells(cells.shape, cells.depth, flat), sums)
 
 
@@ -71,10 +71,7 @@ def outside(pieces: Sequence[Piece], excluded: Tensor) -> list[Piece]:
 
 
 def _filtered(listed: Sequence[tuple[Cells, Tensor, Tensor]]) -> list[Piece]:
-    pieces = [
-        Piece(attrs.evolve(cells, flat=cells.flat[keep]), values[keep])
-        for cells, values, keep in listed
-    ]
+    pieces = (Piece(attrs.evolve(c, flat=c.flat[keep]), values[keep]) for c, values, keep in listed)
     return [piece for piece in pieces if not piece.region.is_empty]
 
 
@@ -99,10 +96,8 @@ def _cut(windows: list[Window], values: list[Tensor]) -> list[Piece]:
 
 
 def _common(first: Window, second: Window) -> Window | None:
-    ranges = tuple(
-        range(max(a.start, b.start), min(a.stop, b.stop))
-        for a, b in zip(first.ranges, second.ranges, strict=True)
-    )
+    pairs = zip(first.ranges, second.ranges, strict=True)
+    ranges = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
     return Window(first.shape, ranges) if all(ranges) else None
 
 

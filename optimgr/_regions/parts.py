@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from typing import Any, Protocol
+from typing import Any, cast
 from weakref import WeakSet
 
 import torch
@@ -10,23 +10,16 @@ from torch import Tensor
 
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError, OptimgrError
 from optimgr._kernels.layout import Layout, require_memory
-from optimgr._native.tensors import run_own_gradient_hooks, version_of
-from optimgr._native.tracing import is_transformed, never_compiled
+from optimgr._native import tensors as native
+from optimgr._native.tensors import never_compiled, version_of
 from optimgr._regions.geometry import Cells, Piece, Window
 from optimgr._regions.gradient import RegionGradient, Spread, pieces_of
 from optimgr._regions.indexing import Index, pick
 from optimgr._regions.merging import summed
 
 _MARK = "_optimgr_has_parts"
-
-
-class Listener(Protocol):
-    def first_part_taken(self, tensor: Tensor) -> None:
-        """It may refuse."""
-
-
-# Whoever must know in good time that a parameter's gradient will not be dense.
-listeners: WeakSet[Listener] = WeakSet()
+# Told by `first_part_taken(tensor)`, which may refuse, that a gradient will not be dense.
+listeners: WeakSet[Any] = WeakSet()
 
 
 def has_any(parameter: Tensor) -> bool:
@@ -74,7 +67,7 @@ class Parts:
     @never_compiled
     def __getitem__(self, index: Index) -> Tensor:
         require_memory(parameter := self._parameter)
-        if is_transformed():
+        if native.is_transformed():
             raise ConflictError(
                 "A part cannot be taken inside torch.vmap or another of torch.func's transforms. "
                 "Take it outside, and pass it in."
@@ -90,8 +83,7 @@ class Parts:
             vars(parameter)[_MARK] = True
         if isinstance(region, Window):
             return _view(parameter, region, shape)
-        values: Tensor = _Lookup.apply(parameter, region, shape)
-        return values
+        return cast(Tensor, _Lookup.apply(parameter, region, shape))
 
 
 def _view(parameter: Tensor, window: Window, shape: tuple[int, ...]) -> Tensor:
@@ -109,7 +101,7 @@ def _view(parameter: Tensor, window: Window, shape: tuple[int, ...]) -> Tensor:
                 parameter.grad = more if parameter.grad is None else parameter.grad + more
             elif not window.is_empty:
                 _deposit(parameter, Piece(window, values.detach().reshape(window.extent)))
-            run_own_gradient_hooks(parameter)
+            native.run_own_gradient_hooks(parameter)
 
     leaf = window.read(parameter.detach()).view(shape).detach()
     if not leaf.is_inference():

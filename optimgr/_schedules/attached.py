@@ -2,17 +2,16 @@
 
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
 from torch.optim.swa_utils import SWALR
 
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError, warn
-from optimgr._schedules.forecast import steps_taken
-from optimgr._schedules.joining import follow, join
-from optimgr._schedules.lists import Column, Kind, columns_of, family, layers
-from optimgr._schedules.share import SCHEDULER_KEYS, Group, Rate, Share, options_of, unshared
+from optimgr._schedules import lists
+from optimgr._schedules.joining import follow, join, steps_taken
+from optimgr._schedules.lists import Column, Group, Kind, Rate, Share, family, options_of, unshared
 
 _WRITERS: dict[str, tuple[type[LRScheduler], ...]] = {
     "initial_lr": (LRScheduler,),
@@ -44,17 +43,17 @@ class Schedules:
     def attach(self, scheduler: object, *, owners: tuple[Optimizer, ...]) -> None:
         """Keep `scheduler`, and those nested in it, aligned from now on."""
         root = _checked(scheduler, owners)
-        known = family(self.roots)
-        if root in known:
+        if root in (known := family(self.roots)):
             return
-        count = len(self._groups)
-        if not count:
+        if not (count := len(self._groups)):
             raise ConflictError(
                 f"{type(root).__name__} cannot be attached while the optimizer has no group to "
                 "take its functions and bounds from. Add a group, then build the scheduler."
             )
         members = family([root])
-        columns = [c for each in members if each not in known for c in columns_of(each, count)]
+        columns = [
+            c for each in members if each not in known for c in lists.columns_of(each, count)
+        ]
         for column in columns:
             if len(column.read()) != count:
                 raise ConflictError(
@@ -72,8 +71,7 @@ class Schedules:
 
     def base_rate(self, position: int) -> Rate | None:
         """The base rate of a group (its peak, if it has one), or None if nothing records it."""
-        rate: Rate | None = unshared(self._share_at(position).base)
-        return rate
+        return cast("Rate | None", unshared(self._share_at(position).base))
 
     def share_for(self, group: Group, *, like: int | None = None, keep_rate: bool = False) -> Share:
         """Write the present rate, momentum and marks into a group that is about to be added.
@@ -100,18 +98,11 @@ class Schedules:
         self._warn_of_strangers(self._groups)
         self._remember(self._share_at(position))
         for column in self._columns:
-            entries = list(column.read())
-            del entries[position]
-            column.write(entries)
+            column.write(entry for i, entry in enumerate(column.read()) if i != position)
         del self._lineage[position]
 
     def realign(self, previous: list[Group], origins: list[int | None]) -> None:
-        """Catch up after `param_groups` was edited from outside.
-
-        Args:
-            previous: The groups as they were.
-            origins: For each present group its position in `previous`, or None if it is new.
-        """
+        """After an edit by hand. `origins` has each group's position in `previous`, or None."""
         if origins == list(range(len(previous))):
             return
         resized = len(origins) != len(previous)
@@ -122,15 +113,9 @@ class Schedules:
             return {c: c.read()[position] for c in mended if c.kind is not Kind.PRESENT}
 
         before = [self._share_of(group, index, unmended) for index, group in enumerate(previous)]
-        kept = {
-            position: Share(
-                before[origin].ancestor,
-                self._options(self._groups[position]),
-                before[origin].entries | given(position),
-            )
-            for position, origin in enumerate(origins)
-            if origin is not None
-        }
+        kept = {i: before[origin] for i, origin in enumerate(origins) if origin is not None}
+        for i, was in kept.items():
+            kept[i] = Share(was.ancestor, self._options(self._groups[i]), was.entries | given(i))
         if before and not kept:
             self._remember(before[-1])
         shares = [
@@ -158,14 +143,11 @@ class Schedules:
         """As plain data, the share that the next group takes after, if there is no group now."""
         if self._groups or (share := self._retired) is None:
             return None
-        numbers = [
-            None if column.kind is Kind.FUNCTION else unshared(share.entries[column])
-            for column in self._columns
-        ]
+        held = [None if c.kind is Kind.FUNCTION else share.entries[c] for c in self._columns]
         return {
             "ancestor": share.ancestor,
             "options": options_of(share.options),
-            "entries": numbers,
+            "entries": list(map(unshared, held)),
             "position": self._retired_at and list(self._retired_at),
         }
 
@@ -192,8 +174,7 @@ class Schedules:
                     _inherited(column, self._original(ancestor), group)
                     for ancestor, group in zip(lineage, groups, strict=True)
                 )
-        self._lineage = lineage
-        self._retired_at = None
+        self._lineage, self._retired_at = lineage, None
         if last_removed is not None and len(last_removed["entries"]) == len(self._columns):
             ancestor = last_removed["ancestor"]
             share_entries = {
@@ -228,9 +209,7 @@ class Schedules:
             return Share(ancestor, options, {self._lists[i]: held for i, held in entries.items()})
 
         self._attached = list(map(weakref.ref, fields["roots"]))
-        self._lists = [
-            Column(weakref.ref(s), name, Kind[kind]) for s, name, kind in fields["lists"]
-        ]
+        self._lists = [Column(weakref.ref(s), name, Kind[k]) for s, name, k in fields["lists"]]
         self._originals = {plain[0]: share(*plain) for plain in fields["originals"]}
         self._retired = fields["retired"] and share(*fields["retired"])
         self._lineage, self._retired_at = list(fields["lineage"]), fields["retired_at"]
@@ -247,8 +226,7 @@ class Schedules:
 
     @property
     def _groups(self) -> list[Group]:
-        groups: list[Group] = self._optimizer().param_groups
-        return groups
+        return cast("list[Group]", self._optimizer().param_groups)
 
     def _share_at(self, position: int) -> Share:
         return self._share_of(self._groups[position], position, self._columns)
@@ -262,7 +240,7 @@ class Schedules:
 
     def _options(self, group: Group) -> Group:
         # An optimizer's own option is not a mark, whatever it is called.
-        lookalikes = SCHEDULER_KEYS & self._optimizer().defaults.keys()
+        lookalikes = lists.SCHEDULER_KEYS & self._optimizer().defaults.keys()
         return {key: value for key, value in options_of(group).items() if key not in lookalikes}
 
     def _original(self, ancestor: int) -> Share:
@@ -275,9 +253,8 @@ class Schedules:
         for ancestor in sorted(speakers.keys() | self._originals.keys()):
             now = speakers.get(ancestor, living[0])
             then = self._originals.get(ancestor, now)
-            self._originals[ancestor] = Share(
-                ancestor, now.options | then.options, now.entries | then.entries
-            )
+            options, entries = now.options | then.options, now.entries | then.entries
+            self._originals[ancestor] = Share(ancestor, options, entries)
         self._retired = None
 
     def _remember(self, share: Share) -> None:
@@ -286,9 +263,7 @@ class Schedules:
     def _position(self) -> list[int]:
         return [steps_taken(root) for root in self.roots]
 
-    def _join(
-        self, group: Group, candidates: Iterable[Share], *, given: Mapping[Column, Any]
-    ) -> Share:
+    def _join(self, group: Group, candidates: Iterable[Share], given: dict[Column, Any]) -> Share:
         template, up_to_date = self._template(candidates)
         if template is None or (template.base is None and not self.roots):
             return Share(template.ancestor if template else 0, {}, {})
@@ -312,35 +287,28 @@ class Schedules:
         return self._original(share.ancestor) if share.base is None and self._originals else share
 
     def _warn_of_strangers(self, groups: Sequence[Group]) -> None:
-        if self._warned:
-            return
         attached = [c.scheduler for c in self._columns if c.name == "base_lrs"]
         for key, writers in _WRITERS.items():
-            if (
-                key not in self._optimizer().defaults
-                and any(key in group for group in groups)
-                and not any(isinstance(scheduler, writers) for scheduler in attached)
-            ):
+            known = self._warned or any(isinstance(scheduler, writers) for scheduler in attached)
+            if not (known or key in self._optimizer().defaults) and any(key in g for g in groups):
                 self._warned = True
                 warn(
                     f"The groups are changing, and their {key!r} shows a scheduler that optimgr "
                     "does not know. It may now fail or give a group another's rate. Pass it in "
-                    "`schedulers=` or call `attach(scheduler)` before changing groups.",
+                    "`schedulers=` or call `attach(scheduler)` before changing groups."
                 )
-                return
 
 
 def _checked(scheduler: object, owners: tuple[Optimizer, ...]) -> LRScheduler:
     """The torch scheduler in `scheduler`, provided that it schedules one of `owners`."""
-    found = (each for each in layers(scheduler, "scheduler") if isinstance(each, LRScheduler))
-    root = next(found, None)
-    if root is None:
+    found = (each for each in lists.layers(scheduler, "scheduler") if isinstance(each, LRScheduler))
+    if (root := next(found, None)) is None:
         raise InvalidTypeError(
             f"{type(scheduler).__name__} is not a scheduler. Pass an instance of "
             "torch.optim.lr_scheduler.LRScheduler."
         )
-    scheduled = layers(getattr(root, "optimizer", None), "optimizer")
-    owned = {id(layer) for owner in owners for layer in layers(owner, "optimizer")}
+    scheduled = lists.layers(getattr(root, "optimizer", None), "optimizer")
+    owned = {id(layer) for owner in owners for layer in lists.layers(owner, "optimizer")}
     if owned.isdisjoint(map(id, scheduled)):
         raise InvalidValueError(
             f"This {type(root).__name__} schedules another optimizer. Build it on the manager or "

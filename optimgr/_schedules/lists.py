@@ -1,14 +1,25 @@
-"""Finding schedulers inside each other, and the lists in which they keep one entry per group."""
+"""The lists in which schedulers keep one entry per group, and one group's share of them."""
 
 import enum
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, cast
 
 import attrs
-from torch.optim.lr_scheduler import LRScheduler
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
 
-from optimgr._native.schedulers import PRESENT_RATES
+from optimgr._native.optimizers import PRESENT_RATES
+
+_TORCH_LISTS = {"base_lrs", "max_lrs", "min_lrs", "base_momentums", "max_momentums", "lr_lambdas"}
+Rate: TypeAlias = float | Tensor
+Group: TypeAlias = dict[str, Any]
+RATE_KEYS = ("initial_lr", "max_lr", "min_lr", "swa_lr")
+MOMENTUM_KEYS = ("base_momentum", "max_momentum")
+SCHEDULER_KEYS = frozenset(RATE_KEYS + MOMENTUM_KEYS)
+# A peak of zero has erased the divisors that OneCycleLR was given, so its defaults stand in.
+_ONE_CYCLE_SHARES = {"initial_lr": 1 / 25, "min_lr": 1 / 25 / 1e4}
 
 
 def layers(outer: object, attribute: str) -> Iterator[object]:
@@ -37,12 +48,6 @@ def family(roots: Iterable[LRScheduler]) -> list[LRScheduler]:
     return list(found.values())
 
 
-_TORCH_LISTS = frozenset(
-    {"base_lrs", "max_lrs", "min_lrs", "base_momentums", "max_momentums", "lr_lambdas"}
-    | {PRESENT_RATES}
-)
-
-
 class Kind(enum.Enum):
     """How a new group's entry follows from its template's."""
 
@@ -65,8 +70,7 @@ class Column:
         return self.owner()
 
     def read(self) -> Sequence[Any]:
-        entries: Sequence[Any] = getattr(self.scheduler, self.name)
-        return entries
+        return cast("Sequence[Any]", getattr(self.scheduler, self.name))
 
     def write(self, entries: Iterable[Any]) -> None:
         # Never in place: state dicts alias these lists, and SequentialLR shares one with a child.
@@ -79,7 +83,7 @@ def columns_of(scheduler: LRScheduler, groups: int) -> list[Column]:
         Column(weakref.ref(scheduler), name, kind)
         for name, value in vars(scheduler).items()
         if isinstance(value, list | tuple)
-        and (name in _TORCH_LISTS or len(value) == groups)
+        and (name in _TORCH_LISTS or name == PRESENT_RATES or len(value) == groups)
         and (kind := _kind(scheduler, name)) is not None
     ]
 
@@ -89,10 +93,68 @@ def _kind(scheduler: LRScheduler, name: str) -> Kind | None:
         return Kind.PRESENT
     if name == "min_lrs" and getattr(scheduler, "default_min_lr", None) is not None:
         return Kind.SHARED
-    if name.endswith("lrs"):
-        return Kind.BOUND
-    if name.endswith("momentums"):
-        return Kind.SHARED
-    if name.endswith("lambdas"):
-        return Kind.FUNCTION
-    return None
+    endings = {"lrs": Kind.BOUND, "momentums": Kind.SHARED, "lambdas": Kind.FUNCTION}
+    return next((kind for ending, kind in endings.items() if name.endswith(ending)), None)
+
+
+@attrs.frozen(eq=False)
+class Share:
+    """All that the schedulers know of one group. It refers to no parameter."""
+
+    ancestor: int  # The original group from which its functions and bounds descend.
+    options: Group  # Marks included.
+    entries: dict[Column, Any]  # One in each per-group list.
+
+    @property
+    def base(self) -> Rate | None:
+        """The rate that its whole schedule is proportional to: the peak, if it has one."""
+        bases: list[Rate] = []
+        for column, entry in self.entries.items():
+            if column.name == "max_lrs" and isinstance(column.scheduler, CyclicLR):
+                bases.insert(0, entry)
+            elif column.name == "base_lrs" and isinstance(column.scheduler, OneCycleLR):
+                bases.insert(0, self.options.get("max_lr", entry))
+            elif column.name == "base_lrs":
+                bases.append(entry)
+        return bases[0] if bases else self.options.get("max_lr", self.options.get("initial_lr"))
+
+    @property
+    def marks(self) -> frozenset[str]:
+        return SCHEDULER_KEYS.intersection(self.options)
+
+    def rescaled(self, old: Rate, new: Rate) -> "Share":
+        """This share, had its base been `new` and not `old`."""
+        rates = {key: self.options[key] for key in ("lr", *RATE_KEYS) if key in self.options}
+        marks, entries = {k: _rescale(v, old, new) for k, v in rates.items()}, dict(self.entries)
+        if not old and "max_lr" in marks:
+            marks |= {key: new * share for key, share in _ONE_CYCLE_SHARES.items()}
+        for column, entry in self.entries.items():
+            if not old and column.name == "base_lrs":
+                entries[column] = unshared(marks.get("initial_lr", new))
+            elif column.kind in (Kind.BOUND, Kind.PRESENT) and (old or column.name != "min_lrs"):
+                entries[column] = _rescale(entry, old, new)
+        return Share(self.ancestor, self.options | marks, entries)
+
+
+def options_of(group: Mapping[str, Any]) -> Group:
+    """A copy of a group's options that later steps do not change."""
+    return {key: unshared(v) for key, v in group.items() if key not in ("params", "param_names")}
+
+
+def unshared(value: Any) -> Any:
+    """Schedulers write tensor rates in place, so no two places may hold the same one."""
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def shaped_like(model: Rate, value: float) -> Rate:
+    """`value` as a new tensor where `model` is one."""
+    return torch.full_like(model, value) if isinstance(model, Tensor) else value
+
+
+def _rescale(rate: Rate, old: Rate, new: Rate) -> Rate:
+    if not old:
+        return shaped_like(new, float(rate) or float(new))
+    if float(old) == float(new):
+        return shaped_like(new, float(rate))
+    # Dividing first keeps a rate that equals the old base exactly equal to the new one.
+    return shaped_like(new, float(new) * (float(rate) / float(old)))

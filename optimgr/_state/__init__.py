@@ -5,3 +5,8 @@ the arena and a step count in a column. Looking at packed state through `optimiz
 loose, with views of its block as tensors. It is packed again only when nothing outside can reach
 the dict or those tensors, so whatever users do with them works as it does on a stock optimizer.
 """
+
+from optimgr._state.clocks import Clocks, as_grid, show
+from optimgr._state.conforming import catch_up, check_shape, conform, settle, unparked
+from optimgr._state.param_state import ParamState, Splice
+from optimgr._state.state_store import StateStore

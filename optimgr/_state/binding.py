@@ -16,6 +16,8 @@ from optimgr._state import entries
 from optimgr._state.packing import HAS
 from optimgr._state.state_store import StateStore
 
+_written = WeakTensorKeyDictionary()
+
 
 class Binding:
     """Fills in the state and step of the spans whose slots lack the `needed` planes, packed.
@@ -103,9 +105,6 @@ def _sort_out(store: StateStore, slots: Ints, needed: Ints, spans: Ints) -> tupl
     held = planes[slots[waiting]]
     fresh &= held == 0
     return waiting[fresh], waiting[~fresh & (needed[waiting] & ~held != 0)]
-
-
-_written = WeakTensorKeyDictionary()
 
 
 def steps_in(entry: Entry) -> int:

@@ -11,9 +11,9 @@ from torch import Tensor
 from optimgr._arena import ledger
 from optimgr._columns import Ints, split_by
 from optimgr._copying import cloned
-from optimgr._kernels.layout import Layout, has_memory
+from optimgr._kernels.layout import Layout
 from optimgr._optimizers.rule import Entry
-from optimgr._state.entries import relaid
+from optimgr._state.entries import conforming, is_small
 from optimgr._state.packing import HAS, HOW_MANY, RANK
 from optimgr._state.state_store import StateStore
 
@@ -41,14 +41,11 @@ def _read_packed(store: StateStore, slots: Ints, into: list[Entry]) -> None:
     """For slots that have the same layout and planes."""
     columns, layout = store.table.columns, store.table.layout_of(slots[0])
     keys, size = store.packer.keys(int(columns.planes[slots[0]])), layout.shape.numel()
-    assert layout.strides is not None
-    flat = torch.empty(len(slots) * len(keys) * size, dtype=layout.dtype, device=layout.device)
+    count, strides = len(slots) * len(keys), layout.strides or ()
+    flat = torch.empty(count * size, dtype=layout.dtype, device=layout.device)
     sizes = np.full(len(slots), len(keys) * layout.nbytes, np.int64)
-    store.packer.arena.read(
-        columns.block[slots], sizes, flat.view(torch.uint8), np.cumsum(sizes) - sizes
-    )
-    views = flat.as_strided((len(slots) * len(keys), *layout.shape), (size, *layout.strides))
-    planes = iter(views.unbind())
+    store.packer.arena.read(columns.block[slots], sizes, flat.view(torch.uint8))
+    planes = iter(flat.as_strided((count, *layout.shape), (size, *strides)).unbind())
     counts_steps = store.table.rule.counts_steps
     for entry, clock in zip(into, columns.clock[slots].tolist(), strict=True):
         if counts_steps:
@@ -65,7 +62,7 @@ def _copy_loose(store: StateStore, originals: list[Entry]) -> list[Entry]:
         for key, value in entry.items():
             if key == "step" and rule.kernel is not None:
                 entry[key] = int(count) if (count := float(value)).is_integer() else count
-            elif _is_stackable(value):
+            elif is_small(value) and type(value) is Tensor and value.is_contiguous():
                 alike[value.shape, value.dtype, value.device].append((entry, key))
             else:
                 entry[key] = cloned(value)
@@ -74,16 +71,6 @@ def _copy_loose(store: StateStore, originals: list[Entry]) -> list[Entry]:
         for (entry, key), view in zip(places, stacked.unbind(), strict=True):
             entry[key] = view
     return copies
-
-
-def _is_stackable(value: Any) -> bool:
-    return (
-        type(value) is Tensor
-        and value.layout is torch.strided
-        and value.is_contiguous()
-        and value.nbytes <= ledger.LARGEST_BLOCK
-        and has_memory(value)
-    )
 
 
 class Delivery:
@@ -105,8 +92,10 @@ class Delivery:
                 planes |= self._bits[key]
             elif not (key == "step" and self._rule.counts_steps and float(value).is_integer()):
                 return False
-        if (layout, planes) not in self._accepted and not self._has_place_for(layout, planes):
-            return False
+        if (layout, planes) not in self._accepted:
+            small = 0 < layout.nbytes * HOW_MANY[planes] <= ledger.LARGEST_BLOCK
+            if not (small and (lane := layout.lane) and self._backends.get(lane)):
+                return False
         self._accepted[layout, planes].append((tensor, entry))
         return True
 
@@ -121,10 +110,7 @@ class Delivery:
             self._written.append((tensors, blocks, planes, clocks))
             for bit, plane in enumerate(self._rule.planes):
                 if HAS[bit, planes]:
-                    values = (entry[plane.key] for entry in entries)
-                    sources = [
-                        v if layout.fits(v) and has_memory(v) else relaid(v, layout) for v in values
-                    ]
+                    sources = [conforming(entry[plane.key], layout) for entry in entries]
                     starts = np.full(len(blocks), RANK[bit, planes] * layout.nbytes, np.int64)
                     arena.write(blocks, starts, sources)
 
@@ -137,8 +123,3 @@ class Delivery:
         for tensors, blocks, planes, clocks in self._written:
             slots = self._store.table.slots_of(tensors)
             self._store.packer.commit(slots, blocks, np.full(len(slots), planes), clocks)
-
-    def _has_place_for(self, layout: Layout, planes: int) -> bool:
-        lane, size = layout.lane, layout.nbytes * HOW_MANY[planes]
-        small = 0 < size <= ledger.LARGEST_BLOCK
-        return bool(small and lane is not None and self._backends.get(lane))

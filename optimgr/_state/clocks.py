@@ -12,7 +12,7 @@ from torch import Tensor
 
 from optimgr._copying import cloned
 from optimgr._optimizers.rule import Entry, Rule
-from optimgr._regions.geometry import deepened
+from optimgr._regions import deepened
 
 
 @attrs.define(eq=False)
@@ -63,19 +63,14 @@ class Clocks:
 
     def describes(self, entry: Entry) -> bool:
         """Whether `entry` is this state still, perhaps in a new dict or on another device."""
-        if entry is self.entry:
-            return True
-        pairs = [(value, self.entry.get(key)) for key, value in entry.items()]
-        return any(
-            isinstance(new, Tensor) and (new is old or _is_elsewhere(new, old))
-            for new, old in pairs
-        )
+        pairs = ((v, self.entry.get(key)) for key, v in entry.items() if isinstance(v, Tensor))
+        return entry is self.entry or any(_is_same(new, old) for new, old in pairs)
 
     def take_assignments(self) -> None:
         """A scalar that was assigned or changed in place since `attach` sets every cell."""
         for key, (held, shown) in self.shown.items():
             value = self.entry.get(key, held)
-            if float(value) != shown or not (value is held or _is_elsewhere(value, held)):
+            if float(value) != shown or not _is_same(value, held):
                 self.scalars.get(key, self.ticks).fill_(float(value))
             self.shown[key] = value, float(value)
 
@@ -87,6 +82,7 @@ class Clocks:
         show(entry, {key: grid.flatten()[cell].item() for key, grid in grids.items()})
         return True
 
+    @torch.inference_mode(False)
     def deepened(self, shape: torch.Size, depth: int) -> "Clocks":
         """Attached to no entry. It shares the grids that are deep enough."""
         scalars = {key: deepened(grid, shape, depth) for key, grid in self.scalars.items()}
@@ -109,5 +105,6 @@ def show(entry: Entry, values: dict[str, Any]) -> None:
             entry[key] = type(held)(number)
 
 
-def _is_elsewhere(new: Any, old: Any) -> bool:
-    return isinstance(new, Tensor) and isinstance(old, Tensor) and new.device != old.device
+def _is_same(new: Any, old: Any) -> bool:
+    """Or a tensor that has gone to another device."""
+    return new is old or (type(new) is type(old) is Tensor and new.device != old.device)

@@ -1,13 +1,61 @@
-"""Users change a parameter's address, dtype, device or strides at any time. This notices."""
+"""Catching up with what was done behind the manager's back.
+
+Users edit `param_groups`, replace `state`, and move or convert a parameter at any time.
+"""
+
+from itertools import islice
 
 import numpy as np
 from torch import Tensor
 
 from optimgr._columns import Ints
-from optimgr._errors import ConflictError
+from optimgr._errors import ConflictError, warn
 from optimgr._kernels.layout import require_memory
 from optimgr._state.state_store import StateStore
-from optimgr._table.table import ParamTable
+from optimgr._table import ParamTable, follow_groups
+
+
+def catch_up(table: ParamTable, store: StateStore, *, settling: bool) -> None:
+    """The start of every call. It costs one look at each group unless something was edited.
+
+    Only `settling` loses anything, so a call that only looks leaves it out.
+    """
+    if table.is_closed:
+        raise ConflictError(
+            "This manager was unwrapped. Use the optimizer that unwrap() returned, or wrap it anew."
+        )
+    optimizer = table.optimizer
+    if replaced := optimizer.state is not store.mapping:
+        store.adopt()
+    if not table.groups.mirrors(optimizer.param_groups):
+        follow_groups(table)
+    if replaced:
+        store.pack(table.everything(), even_if_observed=True)
+    if settling and (table.unlisted or table.arrivals):
+        settle(table, store)
+
+
+def settle(table: ParamTable, store: StateStore) -> None:
+    """Forget the tensors that were unlisted. As in torch, their state stays where it is."""
+    if not (table.unlisted or table.arrivals):
+        return
+    slots = np.fromiter(table.unlisted.values(), np.int64)
+    kept = {table.tensors[slot]: store.entry(slot) for slot in slots.tolist()}
+    lost = (s for s in slots.tolist() if s in table.frozen_cells or store.had_uneven_clocks(s))
+    swapped = [table.describe(table.tensors[slot]) for slot in islice(lost, bool(table.arrivals))]
+    store.drop(slots)
+    store.loose.update({tensor: entry for tensor, entry in kept.items() if entry})
+    if kept:
+        table.evict(slots)
+    store.begin(table.take_arrivals())
+    if table.holds:
+        table.holds.release_owners(set(map(id, kept)))
+    for name in swapped:
+        warn(
+            f"{name} was swapped for another tensor in param_groups, which has neither its frozen "
+            "regions nor its step counts by row. To keep them, resize it with grow() and prune(), "
+            "or call replace()."
+        )
 
 
 def conform(store: StateStore, slots: Ints, tensors: list[Tensor], *, values: bool) -> Ints:
@@ -19,9 +67,7 @@ def conform(store: StateStore, slots: Ints, tensors: list[Tensor], *, values: bo
     addresses = table.locate(slots, tensors)
     if doubtful := (addresses < 0).nonzero()[0].tolist():
         for i in doubtful:
-            _check_shape(table, slots[i], tensors[i])
-            if values:
-                require_memory(tensors[i], table.describe)
+            check_shape(table, slots[i], values=values)
         for i in doubtful:
             store.convert(int(slots[i]))
         addresses[doubtful] = table.locate(slots[doubtful], [tensors[i] for i in doubtful])
@@ -30,24 +76,18 @@ def conform(store: StateStore, slots: Ints, tensors: list[Tensor], *, values: bo
 
 def unparked(table: ParamTable, slots: Ints, tensors: list[Tensor]) -> Ints:
     """Refuse a change of shape. Offloading code parks a parameter on empty data, which is none."""
-    parked = []
-    for i in (table.locate(slots, tensors) < 0).nonzero()[0].tolist():
-        if tensors[i].numel():
-            _check_shape(table, slots[i], tensors[i])
-        else:
-            parked.append(i)
-    return np.delete(slots, parked)
+    doubtful = (table.locate(slots, tensors) < 0).nonzero()[0].tolist()
+    for i in (i for i in doubtful if tensors[i].numel()):
+        check_shape(table, slots[i], values=False)
+    return np.delete(slots, [i for i in doubtful if not tensors[i].numel()])
 
 
-def require_values(table: ParamTable, slot: int) -> None:
-    _check_shape(table, slot, table.tensors[slot])
-    require_memory(table.tensors[slot], table.describe)
-
-
-def _check_shape(table: ParamTable, slot: int, tensor: Tensor) -> None:
-    if tensor.shape != (shape := table.layout_of(slot).shape):
+def check_shape(table: ParamTable, slot: int, *, values: bool) -> None:
+    if (tensor := table.tensors[slot]).shape != (shape := table.layout_of(slot).shape):
         raise ConflictError(
             f"The shape of {table.describe(tensor)} changed from {tuple(shape)} to "
             f"{tuple(tensor.shape)}, behind the manager's back. Call sync() to start it fresh, or "
             "resize it with grow() and prune(), which keep state."
         )
+    if values:
+        require_memory(tensor, table.describe)

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optimgr._arena import ledger
 from optimgr._arena.chunks import on_huge_pages
 from optimgr._copying import mapped
-from optimgr._kernels.layout import Layout, require_memory
+from optimgr._kernels.layout import Layout, has_memory, require_memory
 from optimgr._optimizers.rule import Entry, Group, Rule, new_step
 
 
@@ -49,6 +50,17 @@ def on_host(entry: Entry) -> Entry:
         }
 
 
+def conforming(value: Tensor, layout: Layout) -> Tensor:
+    """`value`, or a copy if that is needed for it to lie as `layout` says."""
+    return value if layout.fits(value) and has_memory(value) else relaid(value, layout)
+
+
+def is_small(value: Any) -> bool:
+    """Whether it is a dense floating-point tensor that is worth moving together with others."""
+    dense = isinstance(value, Tensor) and Layout.of(value).lane is not None and not value.is_meta
+    return dense and value.nbytes <= ledger.LARGEST_BLOCK and has_memory(value)
+
+
 def relaid(value: Tensor, layout: Layout) -> Tensor:
     """A copy of `value` that lies in memory as `layout` says."""
     require_memory(value)
@@ -57,7 +69,7 @@ def relaid(value: Tensor, layout: Layout) -> Tensor:
 
 
 def converted(entry: Entry, old: Layout, new: Layout, rule: Rule) -> Entry:
-    """The items that change when their parameter goes from `old` to `new`, converted.
+    """State for a parameter that went from `old` to `new`. It shares what does not change.
 
     An item whose dtype was not the parameter's, such as a float32 master copy, keeps its own.
     """
@@ -78,5 +90,4 @@ def converted(entry: Entry, old: Layout, new: Layout, rule: Rule) -> Entry:
         return value.to(device, dtype)
 
     with torch.inference_mode(False):
-        converted = {key: mapped(convert, value, key) for key, value in entry.items()}
-    return {key: value for key, value in converted.items() if value is not entry[key]}
+        return {key: mapped(convert, value, key) for key, value in entry.items()}

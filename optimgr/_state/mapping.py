@@ -9,7 +9,7 @@ import numpy as np
 from optimgr._guard import Guard
 from optimgr._optimizers.rule import Entry
 from optimgr._state.packing import Packer
-from optimgr._table.table import ParamTable
+from optimgr._table import ParamTable
 
 T = TypeVar("T")
 
@@ -48,15 +48,13 @@ class StateMapping(MutableMapping[Any, Entry]):
         with self._guard.lock:
             if slot := self._packed_slot(key):
                 self._guarded(self._overwrite, np.array([slot]), {key: entry})
-            else:
-                self._loose[key] = entry
+            self._loose[key] = entry
 
     def __delitem__(self, key: Any) -> None:
         with self._guard.lock:
-            if slot := self._packed_slot(key):
-                self._guarded(self._overwrite, np.array([slot]), {})
-            else:
-                del self._loose[key]
+            if key in self:
+                self[key] = {}
+            del self._loose[key]
 
     def __contains__(self, key: object) -> bool:
         with self._guard.lock:

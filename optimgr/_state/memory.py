@@ -19,14 +19,14 @@ def live_bytes(store: StateStore) -> int:
     """The size of the state, without step counts of whole tensors."""
     planes = store.table.columns.planes
     sizes = store.packer.sizes(packed := np.flatnonzero(planes), planes[packed])
-    return int(sizes.sum()) + sum(map(_size_of, _loose_tensors(store)))
+    return int(sizes.sum()) + sum(t.numel() * t.itemsize for t in _loose_tensors(store))
 
 
 def reserved_bytes(store: StateStore) -> int:
     """The memory that the state keeps allocated."""
     apart = filterfalse(_is_in_a_chunk(store), _loose_tensors(store))
     chunks = store.packer.arena.reserved_bytes + store.gatherer.reserved_bytes
-    return chunks + sum(map(_size_of, apart))
+    return chunks + sum(tensor.numel() * tensor.itemsize for tensor in apart)
 
 
 def tidy(store: StateStore) -> None:
@@ -44,7 +44,7 @@ def compact(store: StateStore, max_bytes: int | None) -> int:
     moved = store.packer.arena.compact(max_bytes)
     if store.table.rule.declared and not store.backends.captured:
         budget = None if max_bytes is None else max_bytes - moved
-        moved += store.gatherer.gather(_entries_to_gather(store), budget)
+        moved += store.gatherer.gather(map(store.entry, _gatherable(store)), budget)
     return moved
 
 
@@ -81,22 +81,15 @@ def _is_in_a_chunk(store: StateStore) -> Callable[[object], bool]:
     return test
 
 
-def _entries_to_gather(store: StateStore) -> Iterator[Entry]:
-    for tensor in list(store.loose):
-        slot = store.table.slot_of(tensor)
-        if not slot or slot in store.packer.loans or slot in store.offloaded:
-            continue
-        # A captured graph has the addresses of its state built in.
-        if not store.table.options_of(slot).get("capturable") and is_unobserved(
-            store.loose, tensor
-        ):
-            yield store.loose[tensor]
-
-
 def _loose_tensors(store: StateStore) -> Iterator[Tensor]:
     grids = [clocks.grids for clocks in store.all_clocks().values()]
     return tensors_in([grids, *store.loose.values()])
 
 
-def _size_of(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
+def _gatherable(store: StateStore) -> Iterator[int]:
+    table = store.table
+    for slot in filter(None, list(map(table.slot_of, store.loose))):
+        captured = table.options_of(slot).get("capturable")  # A graph has the addresses built in.
+        stays = captured or slot in store.packer.loans or slot in store.offloaded
+        if not stays and is_unobserved(store.loose, table.tensors[slot]):
+            yield slot

@@ -1,7 +1,9 @@
-"""Packed state: a parameter's planes, one after another in one block of the arena."""
+"""Packed state, in blocks of the arena, and loose state that is gathered into a few chunks."""
 
 import weakref
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -9,18 +11,21 @@ from torch import Tensor
 
 from optimgr._arena import ledger
 from optimgr._arena.arena import Arena
+from optimgr._arena.chunks import new_chunk
 from optimgr._columns import Ints, Mask, split_by
-from optimgr._kernels.layout import has_memory
+from optimgr._kernels.layout import Layout, has_memory
 from optimgr._kernels.routing import Backends
 from optimgr._kernels.tables import COUNT, STATE, STEP
 from optimgr._native.tensors import make_resizable
 from optimgr._optimizers.rule import Entry, new_step
-from optimgr._table.table import ParamTable
+from optimgr._state.entries import is_small
+from optimgr._table import ParamTable
 
 # A set of planes is a bit mask over the rule's planes. These tables are indexed by it.
 HAS = (np.arange(8) >> np.arange(3)[:, None]) & 1
 RANK = np.cumsum(HAS, axis=0) - HAS
 HOW_MANY = HAS.sum(axis=0)
+_Places = defaultdict[Any, list[tuple[Entry, str]]]
 
 
 class Loan(NamedTuple):
@@ -46,8 +51,7 @@ class Packer:
         self._columns.block[:] = self._columns.planes[:] = 0
 
     def sizes(self, slots: Ints, planes: Ints) -> Ints:
-        sizes: Ints = self._table.layouts.nbytes[self._columns.layout[slots]] * HOW_MANY[planes]
-        return sizes
+        return cast(Ints, self._nbytes(slots) * HOW_MANY[planes])
 
     def are_small(self, slots: Ints, planes: Ints) -> Mask:
         return self.sizes(slots, planes) <= ledger.LARGEST_BLOCK
@@ -57,11 +61,9 @@ class Packer:
 
     def addresses(self, slots: Ints, blocks: Ints, planes: Ints) -> Ints:
         """One row per plane of the rule, with 0 where a plane is absent."""
-        nbytes = self._table.layouts.nbytes[self._columns.layout[slots]]
-        if len(planes) and (planes == planes[0]).all():
-            planes = planes[:1]
-        addresses: Ints = (self.arena.addresses(blocks) + RANK[:, planes] * nbytes) * HAS[:, planes]
-        return addresses
+        planes = planes[:1] if (planes == planes[:1]).all() else planes
+        starts = self.arena.addresses(blocks) + RANK[:, planes] * self._nbytes(slots)
+        return cast(Ints, starts * HAS[:, planes])
 
     def describe(self, slots: Ints, spans: Ints, at: Ints | slice = slice(None)) -> None:
         """Fill in the state and step of one span per slot, as far as the state is packed."""
@@ -74,13 +76,11 @@ class Packer:
 
     def allocate(self, slots: Ints, planes: Ints) -> Ints:
         """Uninitialised blocks, to be handed to `commit` or freed."""
-        layouts = self._table.layouts
         sizes, blocks = self.sizes(slots, planes), np.zeros(len(slots), np.int64)
         try:
-            for index, picked in split_by(layouts.lane[self._columns.layout[slots]]):
-                lane = layouts.lanes[index]
-                assert lane is not None
-                blocks[picked] = self.arena.allocate(sizes[picked], lane.device)
+            for _, picked in split_by(self._table.layouts.lane[self._columns.layout[slots]]):
+                device = self._table.layout_of(slots[picked[0]]).device
+                blocks[picked] = self.arena.allocate(sizes[picked], device)
         except BaseException:
             self.arena.free(blocks[blocks != 0])
             raise
@@ -151,15 +151,17 @@ class Packer:
         back = np.array(list(map(self._is_as_lent, slots.tolist(), entries, planes)), np.bool_)
         new, blocks = np.flatnonzero(~back), np.zeros(len(slots), np.int64)
         blocks[new] = self.allocate(slots[new], planes[new])
-        nbytes = self._table.layouts.nbytes[self._columns.layout[slots]]
         for bit, plane in enumerate(self._table.rule.planes):
             at = new[HAS[bit, planes[new]] != 0]
             tensors = [entries[i][plane.key] for i in at.tolist()]
-            self.arena.write(blocks[at], RANK[bit, planes[at]] * nbytes[at], tensors)
+            self.arena.write(blocks[at], RANK[bit, planes[at]] * self._nbytes(slots[at]), tensors)
         for i in np.flatnonzero(back).tolist():
             blocks[i] = block = self.loans.pop(int(slots[i])).block
             self.arena.unpin(block)
         self.commit(slots, blocks, planes, clocks)
+
+    def _nbytes(self, slots: Ints) -> Ints:
+        return self._table.layouts.nbytes[self._columns.layout[slots]]
 
     def _is_as_lent(self, slot: int, entry: Entry, planes: int) -> bool:
         if (loan := self.loans.get(slot)) is None or loan.planes != planes:
@@ -176,3 +178,54 @@ def may_move(tensor: Tensor) -> bool:
     """False for memory that is gone, or that other processes or autograd rely on."""
     shared = tensor.requires_grad or (tensor.is_cpu and tensor.is_shared())
     return not shared and has_memory(tensor)
+
+
+class Gatherer:
+    """Small tensors that own code steps come to share chunks, so the allocator can give back more.
+
+    A chunk lives as long as a tensor in it does, so both are watched and neither is held.
+    """
+
+    def __init__(self) -> None:
+        self._chunks: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.homes = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
+
+    @property
+    def reserved_bytes(self) -> int:
+        return sum(chunk.nbytes() for chunk in self._chunks)
+
+    def gather(self, entries: Iterable[Entry], max_bytes: int | None) -> int:
+        """Move what is scattered or in a chunk with holes. Returns the bytes moved."""
+        homes, kinds, moved = _Places(list), _Places(list), 0
+        for entry in entries:
+            for key, value in entry.items():
+                if key != "step" and is_small(value) and may_move(value):
+                    homes[self.homes.get(value.untyped_storage())].append((entry, key))
+        for home in list(homes):
+            items = homes.pop(home)
+            if home is None or home.nbytes() > sum(entry[key].nbytes for entry, key in items):
+                for entry, key in items:
+                    if max_bytes is None or moved + entry[key].nbytes <= max_bytes:
+                        moved += entry[key].nbytes
+                        kinds[entry[key].device, entry[key].dtype].append((entry, key))
+        for items in kinds.values():
+            ends = np.cumsum([entry[key].nbytes for entry, key in items])
+            batch = (ends - 1) // (ledger.CHUNK_BYTES - ledger.LARGEST_BLOCK)
+            for picked in np.split(np.arange(len(items)), np.flatnonzero(np.diff(batch)) + 1):
+                self._fill_chunk([items[i] for i in picked.tolist()])
+        return moved
+
+    def _fill_chunk(self, items: list[tuple[Entry, str]]) -> None:
+        values: list[Tensor] = [entry[key] for entry, key in items]
+        chunk = new_chunk(sum(value.nbytes for value in values), values[0].device)
+        flat = [value.as_strided((value.numel(),), (1,)) for value in values]
+        torch.cat(flat, out=chunk.view(values[0].dtype))
+        home, start = chunk.untyped_storage(), 0
+        self._chunks.add(home)
+        for (entry, key), value in zip(items, values, strict=True):
+            # A storage of its own saves at its own size, unlike a view.
+            storage = make_resizable(home[start : start + value.nbytes])
+            with torch.inference_mode(False):
+                entry[key] = Layout.of(value).over(storage)
+            self.homes[storage] = home
+            start += value.nbytes

@@ -8,9 +8,8 @@ from optimgr._arena.chunks import on_huge_pages
 from optimgr._copying import cloned
 from optimgr._kernels.layout import Layout, require_memory
 from optimgr._optimizers.rule import Entry, Group, Rule
-from optimgr._regions.geometry import Cells, Piece, Region, Window, deepened
+from optimgr._regions import Cells, Piece, Region, Window, deepened, union
 from optimgr._regions.gradient import RegionGradient, as_sparse, pieces_of
-from optimgr._regions.merging import union
 from optimgr._state import entries
 from optimgr._state.clocks import Clocks
 
@@ -35,9 +34,8 @@ class Splice:
         """A new tensor in the same memory format. `fill` is for the slices that inherit nothing."""
         require_memory(tensor)
         order = range(tensor.ndim) if tensor.is_contiguous() else tensor.dim_order()
-        result = torch.empty_permuted(
-            self.shape_of(tensor.shape), tuple(order), dtype=tensor.dtype, device=tensor.device
-        )
+        shape = self.shape_of(tensor.shape)
+        result = torch.empty_permuted(shape, tuple(order), dtype=tensor.dtype, device=tensor.device)
         head, tail = on_huge_pages(result).split([self.survivors, self.added], self.dim)
         self._select(tensor, self.kept, head)
         if inherit and self.parents is not None:
@@ -126,12 +124,9 @@ class ParamState:
         clocks, cells = self.clocks, self.frozen_cells
         if clocks is not None and clocks.ticks.device != new.device:
             clocks = clocks.copy(new.device)
-        return attrs.evolve(
-            self,
-            entry={**self.entry, **entries.converted(self.entry, old, new, rule)},
-            clocks=clocks,
-            frozen_cells=None if cells is None else cells.to(new.device),
-        )
+        cells = None if cells is None else cells.to(new.device)
+        entry = entries.converted(self.entry, old, new, rule)
+        return attrs.evolve(self, entry=entry, clocks=clocks, frozen_cells=cells)
 
     def spliced(self, splice: Splice, tensor: Tensor, group: Group, rule: Rule) -> "ParamState":
         """A copy for `tensor` once it is resized. New slices are not frozen.
@@ -140,14 +135,10 @@ class ParamState:
         """
         before, shape = self.clocks or Clocks.of(self.entry, tensor, rule), tensor.shape
         ticks, *scalars = (splice.apply_to_grid(grid, shape, inherit=True) for grid in before.grids)
-        entry = {
-            key: splice.apply(
-                value.to_dense(), rule.fresh_value(key, group, value.dtype), inherit=True
-            )
-            if rule.is_plane(key, value, shape)
-            else cloned(value)
-            for key, value in self.entry.items()
-        }
+        entry = {k: v if rule.is_plane(k, v, shape) else cloned(v) for k, v in self.entry.items()}
+        for key in [key for key, value in entry.items() if rule.is_plane(key, value, shape)]:
+            fresh = rule.fresh_value(key, group, entry[key].dtype)
+            entry[key] = splice.apply(entry[key].to_dense(), fresh, inherit=True)
         if (cells := self.frozen_cells) is not None:
             cells = splice.apply_to_grid(cells, shape, inherit=False)
             cells = cells if cells.any() else None

@@ -10,21 +10,22 @@ import torch
 from torch import Tensor
 
 from optimgr._arena import ledger
+from optimgr._arena.chunks import move_to_huge_pages
 from optimgr._columns import Ints, split_by
+from optimgr._copying import tensors_in
 from optimgr._errors import warn
 from optimgr._guard import Guard
-from optimgr._kernels.layout import Layout
+from optimgr._kernels.layout import Layout, is_one_stretch
 from optimgr._kernels.routing import Backends
 from optimgr._native.tensors import is_unobserved
 from optimgr._optimizers.rule import Entry, Group
-from optimgr._regions import coverage
+from optimgr._regions import Region, coverage
 from optimgr._state import entries
 from optimgr._state.clocks import Clocks
-from optimgr._state.gathering import Gatherer
 from optimgr._state.mapping import StateMapping
-from optimgr._state.packing import Packer
+from optimgr._state.packing import Gatherer, Packer
 from optimgr._state.param_state import ParamState, Pending
-from optimgr._table.table import ParamTable
+from optimgr._table import ParamTable
 
 _PACKED_AT_ONCE = 4096  # Entries are let go batch by batch, so state is never held twice.
 
@@ -129,7 +130,7 @@ class StateStore:
         with torch.inference_mode(False):
             return {k: entry[k].to(device, non_blocking=not waits) for k in keys if k in entry}
 
-    # Changing. These cannot fail, but for `convert`, which changes nothing if it does.
+    # Changing. These cannot fail, but for `open_cells` and `convert`, which then lose nothing.
 
     def amend(self, slot: int, items: Entry, offloaded: tuple[str, ...] | None = None) -> Entry:
         """Add to loose state or replace some of it, in the dict that it has."""
@@ -138,7 +139,7 @@ class StateStore:
         if clocks is not None:
             clocks.attach(entry)
         if offloaded:
-            self.offloaded[slot] = offloaded
+            self.offloaded[slot], self.dropped = offloaded, self.dropped + 1
         elif offloaded is not None:
             self.offloaded.pop(slot, None)
         return entry
@@ -150,13 +151,42 @@ class StateStore:
             self._clocks[slot] = clocks
             self.table.mark_regional([slot])
 
+    def open_cells(self, slot: int, depth: int) -> tuple[Entry, Clocks]:
+        """The live entry, and clocks at least `depth` deep, for `set_clocks` to take back."""
+        if self.table.columns.planes[slot]:  # A lasting loan would pin its chunk.
+            state = self.take(slot).copy()
+            self.drop(np.array([slot]))
+            self.put(slot, state)
+        tensor, entry = self.table.tensors[slot], self.entry(slot)
+        before = self.clocks(slot) or Clocks.of(entry, tensor, self.table.rule)
+        if depth <= before.ticks.ndim:
+            return entry, Clocks(before.ticks, dict(before.scalars))
+        clocks = before.deepened(tensor.shape, depth)
+        for large in filter(is_one_stretch, (tensor, clocks.ticks, *tensors_in(entry))):
+            move_to_huge_pages(large)
+        return entry, clocks
+
+    @torch.no_grad()
+    def restart_cells(self, slot: int, region: Region, clocks: Clocks, is_oldest: bool) -> None:
+        """Make a region's state as newly built. Unless it `is_oldest`, no other cell is read."""
+        rule, group, entry = self.table.rule, self.table.options_of(slot), self.entry(slot)
+        for key, value in entry.items():
+            if rule.is_plane(key, value, region.shape):
+                region.write(value, rule.fresh_value(key, group, value.dtype))
+        for grid in clocks.grids:
+            region.write(grid, 0)
+        if is_oldest and not clocks.recount(entry):
+            self.drop(slots := np.array([slot]))
+            self.begin(slots)
+        else:
+            self.set_clocks(slot, clocks)
+
     def put(self, slot: int, state: ParamState) -> None:
         """For a slot whose state was dropped. Nothing else may hold on to `state`."""
         table, tensor = self.table, self.table.tensors[slot]
         if state.entry:
             self.loose[tensor] = state.entry
-        if state.entry and state.offloaded:
-            self.offloaded[slot] = state.offloaded
+            self.offloaded.update({slot: state.offloaded} if state.offloaded else {})
         if state.clocks is not None:
             self.set_clocks(slot, state.clocks)
         table.set_frozen_cells(slot, state.frozen_cells)
@@ -173,11 +203,9 @@ class StateStore:
         table, tensor, entry = self.table, self.table.tensors[slot], self.entry(slot)
         old, new = table.layout_of(slot), Layout.of(tensor)
         state = self.take(slot).moved(old, new, table.rule)
-        if old.device != new.device:
-            state.entry.update(
-                entries.suited(state.entry, tensor, table.options_of(slot), table.rule)
-            )
-        entry.update(state.entry)
+        moved, group = old.device != new.device, table.options_of(slot)
+        items = entries.suited(state.entry, tensor, group, table.rule) if moved else {}
+        entry.update(state.entry | items)
         table.note_layout(slot)
         table.set_frozen_cells(slot, state.frozen_cells)
         if state.clocks is not None:
@@ -199,9 +227,8 @@ class StateStore:
 
     def begin(self, slots: Ints) -> None:
         """Give slots without state what a newly built optimizer would have for them."""
-        if not (rule := self.table.rule).eager:
+        if not (rule := (table := self.table).rule).eager:
             return
-        table = self.table
         with suppress(RuntimeError, MemoryError):  # The next step makes whatever is missing.
             for slot, tensor in zip(slots.tolist(), table.tensors_at(slots), strict=True):
                 if not self.loose.get(tensor) and not table.columns.planes[slot]:
@@ -224,15 +251,12 @@ class StateStore:
     def _pack(self, candidates: list[int], even_if_observed: bool) -> None:
         def planes_of(slot: int) -> int:
             tensor, group = self.table.tensors[slot], self.table.options_of(slot)
-            if slot in self._clocks or group.get("capturable") or group.get("differentiable"):
-                return 0
-            if not (even_if_observed or is_unobserved(self.loose, tensor)):
-                return 0
-            return self.packer.planes_of(slot, self.loose[tensor])
+            fixed = slot in self._clocks or group.get("capturable") or group.get("differentiable")
+            free = not fixed and (even_if_observed or is_unobserved(self.loose, tensor))
+            return self.packer.planes_of(slot, self.loose[tensor]) if free else 0
 
         slots, planes = np.array(candidates), np.array(list(map(planes_of, candidates)))
-        fit = (planes != 0) & self.packer.are_small(slots, planes)
-        if fit.any():
+        if (fit := (planes != 0) & self.packer.are_small(slots, planes)).any():
             tensors = self.table.tensors_at(slots[fit])
             self.packer.pack(slots[fit], [self.loose[tensor] for tensor in tensors], planes[fit])
             for tensor in tensors:

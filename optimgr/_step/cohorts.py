@@ -6,7 +6,7 @@ into a stand-in parameter, stepped by the optimizer's own code, and scattered ba
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -17,16 +17,12 @@ from optimgr._errors import ConflictError
 from optimgr._kernels.layout import require_memory
 from optimgr._native.optimizers import hook_tables, step_without_hooks
 from optimgr._optimizers.rule import Entry
-from optimgr._regions.geometry import Cells, Piece
-from optimgr._state import clocking, entries
-from optimgr._state.clocks import Clocks, as_grid, show
-from optimgr._state.state_store import StateStore
-from optimgr._table import options
-from optimgr._table.table import ParamTable
+from optimgr._regions import Cells, Piece
+from optimgr._state import Clocks, StateStore, as_grid, entries, show
+from optimgr._table import ParamTable, options
 
 
-@attrs.frozen(eq=False)
-class _Whole:
+class _Whole(NamedTuple):
     """The parameter, with a draft of its entry."""
 
     tensor: Tensor
@@ -37,24 +33,20 @@ class _Whole:
     explicit: bool
 
 
-@attrs.frozen(eq=False)
-class _Cohort:
+class _Cohort(NamedTuple):
     cells: Cells
     stand_in: Tensor
     entry: Entry
 
 
 @torch.no_grad()
-def plan(
-    table: ParamTable, store: StateStore, slot: int, pieces: list[Piece]
-) -> Callable[[], None]:
+def plan(table: ParamTable, store: StateStore, slot: int, pieces: list[Piece]) -> Callable[[], Any]:
     """Compute the new values and state, and return what writes them."""
     rule, tensor, record = table.rule, table.tensors[slot], table.record_of(slot)
     if rule.stock:
         options.check_usable(record)
-    group = record.options
-    depth = max(piece.region.depth for piece in pieces)
-    live, clocks = clocking.opened(store, slot, depth)
+    group, depth = record.options, max(piece.region.depth for piece in pieces)
+    live, clocks = store.open_cells(slot, depth)
     for held in tensors_in(live):
         require_memory(held, lambda _: f"the state of {table.describe(tensor)}")
     entry = {key: v.to_dense() if isinstance(v, Tensor) else v for key, v in live.items()}
@@ -141,7 +133,7 @@ def _step_stand_ins(table: ParamTable, position: int, cohorts: list[_Cohort]) ->
 
 def _make_room(table: ParamTable, whole: _Whole, cohort: _Cohort) -> None:
     """Add to the whole tensor's state each item that the cohort has just started to keep."""
-    tensor, entry, clocks = whole.tensor, whole.entry, whole.clocks
+    tensor, _, entry, clocks, _ = whole
     with torch.inference_mode(False):
         for key, value in cohort.entry.items():
             if value is None or entry.get(key) is not None:
@@ -149,9 +141,8 @@ def _make_room(table: ParamTable, whole: _Whole, cohort: _Cohort) -> None:
             if table.rule.is_scalar(key, value, cohort.stand_in.shape):
                 entry[key] = _like(value, 0)
                 if key != "step":
-                    clocks.scalars[key] = as_grid(value, tensor.device).new_zeros(
-                        clocks.ticks.shape
-                    )
+                    grid = as_grid(value, tensor.device)
+                    clocks.scalars[key] = grid.new_zeros(clocks.ticks.shape)
             elif table.rule.is_plane(key, value, cohort.stand_in.shape):
                 fresh = table.rule.fresh_value(key, whole.group, value.dtype)
                 entry[key] = torch.full_like(tensor, fresh, dtype=value.dtype)
@@ -170,11 +161,9 @@ def _scatter(cohort: _Cohort, tensor: Tensor, entry: Entry, clocks: Clocks) -> N
             cells.write(entry[key], value)
 
 
-def _like(example: Any, number: Any) -> Any:
-    """`number` with the type, dtype and device of an item of state."""
-    return (
-        torch.full_like(example, number) if isinstance(example, Tensor) else type(example)(number)
-    )
+def _like(item: Any, number: Any) -> Any:
+    """`number` with the type, dtype and device of an `item` of state."""
+    return torch.full_like(item, number) if isinstance(item, Tensor) else type(item)(number)
 
 
 def _unfit(table: ParamTable, tensor: Tensor, key: str) -> ConflictError:

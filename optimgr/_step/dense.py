@@ -1,5 +1,7 @@
 """Whole tensors through the kernels: one launch per device and dtype."""
 
+from typing import cast
+
 import attrs
 import numpy as np
 import torch
@@ -9,11 +11,11 @@ from optimgr._kernels.layout import PLAIN_TYPES, has_memory, is_lazy_view
 from optimgr._kernels.tables import COUNT, FIELDS, GRAD, GROUP, PARAM, STEP, Backend, Lane
 from optimgr._native import tensors as native
 from optimgr._optimizers.rule import Reading
+from optimgr._state import StateStore
 from optimgr._state.binding import Binding
 from optimgr._state.entries import relaid
-from optimgr._state.state_store import StateStore
 from optimgr._step.gradients import Found
-from optimgr._table.table import ParamTable
+from optimgr._table import ParamTable
 
 
 @attrs.define(eq=False)
@@ -66,25 +68,19 @@ def plan_usual(
                 return slots
         found = Found(picked, tensors, grads)
         into.append(Launch(store, backend, lane, found, spans, reading, lacking > 0))
-    rest: Ints = unusual
-    return rest
+    return cast(Ints, unusual)
 
 
 def plan(
-    store: StateStore,
-    found: Found,
-    addresses: Ints,
-    wanted: Mask,
-    reading: Reading | None,
-    into: list[Launch],
+    store: StateStore, found: Found, addresses: Ints, reading: Reading | None, into: list[Launch]
 ) -> Mask:
-    """Add launches for what kernels cover among the `wanted`, and return a mask of those."""
+    """Add launches for what kernels cover among those with an address, and return their mask."""
     table, taken = store.table, np.zeros(len(found), np.bool_)
-    if reading is None or not wanted.any():
+    if reading is None or not len(found):
         return taken
     kinds, keys = table.columns.layout[found.slots], table.columns.group[found.slots]
     counts = table.layouts.count[kinds]
-    lanes = table.layouts.lane[kinds] * (wanted & (reading.needed[keys] >= 0) & (addresses > 0))
+    lanes = table.layouts.lane[kinds] * ((reading.needed[keys] >= 0) & (addresses > 0))
     for index, picked in split_by(lanes):
         lane = table.layouts.lanes[index]
         if lane is None or store.backends.route(lane)[0] is None:
@@ -109,12 +105,8 @@ def _gradient_addresses(table: ParamTable, found: Found) -> Ints:
     for i in np.flatnonzero(addresses <= 0).tolist():
         grad, layout = found.grads[i], table.layout_of(found.slots[i])
         alike = (grad.shape, grad.dtype, grad.device) == (layout.shape, layout.dtype, layout.device)
-        if (
-            alike
-            and type(grad) in PLAIN_TYPES
-            and grad.layout is torch.strided
-            and has_memory(grad)
-        ):
+        plain = type(grad) in PLAIN_TYPES and grad.layout is torch.strided
+        if alike and plain and has_memory(grad):
             found.grads[i] = relaid(grad, layout)
             addresses[i] = found.grads[i].data_ptr()
     return addresses

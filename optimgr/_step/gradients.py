@@ -1,17 +1,22 @@
-"""Finding the gradients that a step would use, and clearing them."""
+"""The gradients that a step would use and the elements that they touch; clipping and clearing."""
 
-from itertools import compress
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
 import numpy as np
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from optimgr._columns import Ints, Mask
-from optimgr._table.reconciling import roster
-from optimgr._table.table import ParamTable
+from optimgr._errors import ConflictError, InvalidValueError
+from optimgr._kernels.layout import require_memory
+from optimgr._regions import Piece, RegionGradient, coverage, outside, pieces_of, within
+from optimgr._state import StateStore, conform
+from optimgr._table import ParamTable, options, roster
 from optimgr._verbs import targets
+from optimgr._verbs.regions import check_supported
 from optimgr._verbs.targets import Target
 
 Only = list[Tensor] | None
@@ -29,13 +34,7 @@ class Found:
         return len(self.slots)
 
     def where(self, keep: Mask) -> "Found":
-        if (count := np.count_nonzero(keep)) == len(keep):
-            return self
-        if count * 8 < len(keep):
-            return self.at(keep.nonzero()[0])
-        flags = keep.tolist()
-        tensors, grads = list(compress(self.tensors, flags)), list(compress(self.grads, flags))
-        return Found(self.slots[keep], tensors, grads)
+        return self if np.count_nonzero(keep) == len(keep) else self.at(keep.nonzero()[0])
 
     def at(self, positions: Ints) -> "Found":
         picked = positions.tolist()
@@ -45,9 +44,7 @@ class Found:
 
 def listed(table: ParamTable, only: "Target | None") -> Only:
     """The managed tensors that `only` names."""
-    if only is None:
-        return None
-    return table.tensors_at(targets.managed(table, targets.select(table, only)))
+    return None if only is None else table.tensors_at(targets.slots_named(table, only))
 
 
 def candidates(table: ParamTable, only: Only, *, tracked: bool = True) -> Ints:
@@ -72,17 +69,13 @@ def among(table: ParamTable, slots: Ints, *, clearing: bool = True) -> Found:
 
 def clear(table: ParamTable, set_to_none: bool, only: Only) -> None:
     table.end_restrictions(only)
-    optimizer = table.optimizer
+    is_torchs = type(optimizer := table.optimizer).zero_grad is Optimizer.zero_grad
     if only is not None:
         slots = table.slots_of(only)
     elif table.tracker is not None:
         slots = table.tracker.reported(clear=set_to_none)
-    elif (
-        type(optimizer).zero_grad is Optimizer.zero_grad
-        and set_to_none
-        and (all_ := table.roster())
-    ):
-        slots = all_[0]
+    elif is_torchs and set_to_none and (everyone := table.roster()):
+        slots = everyone[0]
     else:
         return optimizer.zero_grad() if set_to_none else optimizer.zero_grad(False)
     if set_to_none and table.probe and table.probe.clear(table.tensors, slots):
@@ -93,3 +86,100 @@ def clear(table: ParamTable, set_to_none: bool, only: Only) -> None:
         elif grad is not None:
             (grad.requires_grad_(False) if grad.grad_fn is None else grad.detach_()).zero_()
     return None
+
+
+def known_regional(table: ParamTable, store: StateStore, found: Found) -> Mask:
+    """Whether each needs a region step, among those that a region call has named before."""
+    regional = table.columns.regional[found.slots]
+    for i in regional.nonzero()[0].tolist():
+        slot = int(found.slots[i])
+        partial = _is_partial(table, slot, found.grads[i]) or slot in table.frozen_cells
+        regional[i] = partial or store.clocks(slot) is not None
+    return regional
+
+
+def all_regional(table: ParamTable, store: StateStore, found: Found) -> Mask:
+    """Whether each needs a region step, with a check of its gradient."""
+    regional, kinds = known_regional(table, store, found), table.columns.layout[found.slots]
+    doubtful: Iterable[int] = range(len(found))
+    if table.probe:
+        doubtful = (table.probe.locate(found.grads, kinds, table.layouts.rows) < 0).nonzero()[0]
+    for i in doubtful:
+        _check_gradient(table, found.tensors[i], grad := found.grads[i])
+        if grad.is_sparse:
+            regional[i] |= not table.rule.steps_sparse(table.options_of(found.slots[i]))
+        elif isinstance(grad, RegionGradient):
+            regional[i] = True
+    return regional
+
+
+def touched(table: ParamTable, slot: int, grad: Tensor) -> list[Piece]:
+    """The gradient of each touched element, once."""
+    _check_gradient(table, table.tensors[slot], grad)
+    pieces = [piece for piece in pieces_of(grad) if not piece.region.is_empty]
+    if (covered := coverage.of(grad)) is not None:
+        pieces = within(pieces, [covered])
+    if slot in table.restrictions:
+        pieces = within(pieces, table.restrictions[slot])
+    if slot in table.frozen_cells:
+        pieces = outside(pieces, table.frozen_cells[slot])
+    depth = max((piece.region.depth for piece in pieces), default=0)
+    check_supported(table, table.tensors[slot], depth)
+    return pieces
+
+
+def refuse_regions(table: ParamTable, store: StateStore, consequence: str) -> None:
+    """Refuse if any tensor has something that a plain optimizer has no place for."""
+    uneven = [slot for slot, clocks in store.all_clocks().items() if clocks.differ]
+    for slots, what in ((uneven, "differing step counts"), (table.frozen_cells, "a frozen region")):
+        for slot in slots:
+            name = table.describe(table.tensors[slot])
+            raise ConflictError(f"{name} has {what}, and {consequence}")
+
+
+def refuse_for_own_step(table: ParamTable, store: StateStore, found: Found) -> None:
+    remedy = "the wrapped optimizer's own step() would get that wrong. Call the manager's step()."
+    refuse_regions(table, store, remedy)
+    flagged = table.columns.regional[found.slots].tolist()
+    for i, (grad, regional) in enumerate(zip(found.grads, flagged, strict=True)):
+        if _is_partial(table, found.slots[i], grad) if regional else type(grad) is RegionGradient:
+            name = table.describe(found.tensors[i])
+            raise ConflictError(f"The gradient of {name} covers only a region, and {remedy}")
+
+
+def _is_partial(table: ParamTable, slot: int, grad: Tensor) -> bool:
+    """Whether the gradient itself stands for only some elements."""
+    is_dense = not (isinstance(grad, RegionGradient) or grad.is_sparse)
+    return not is_dense or slot in table.restrictions or coverage.of(grad) is not None
+
+
+def _check_gradient(table: ParamTable, tensor: Tensor, grad: Tensor) -> None:
+    if grad.shape != tensor.shape:
+        raise ConflictError(
+            f"The gradient of {table.describe(tensor)} has shape {tuple(grad.shape)}, not "
+            f"{tuple(tensor.shape)}: it is from before the shape changed. Call zero_grad(), and "
+            "compute the loss again."
+        )
+    require_memory(grad, lambda _: f"the gradient of {table.describe(tensor)}")
+
+
+@torch.no_grad()
+def clip_grad_norm(table: ParamTable, store: StateStore, max_norm: Any, norm_type: Any) -> Tensor:
+    if not (options.is_number(max_norm) and max_norm >= 0):
+        raise InvalidValueError(f"max_norm must be a number that is at least 0, not {max_norm!r}.")
+    if not (options.is_number(norm_type) or norm_type == "inf"):
+        raise InvalidValueError(f"norm_type must be a number or 'inf', not {norm_type!r}.")
+    found = among(table, candidates(table, None))
+    found = found.at(table.in_order(found.slots))  # The order decides how the sum rounds.
+    conform(store, found.slots, found.tensors, values=False)
+    used: list[Tensor] = []
+    regional = all_regional(table, store, found).tolist()
+    for slot, grad, apart in zip(found.slots.tolist(), found.grads, regional, strict=True):
+        if apart or grad.is_sparse:
+            pieces = touched(table, slot, grad) if apart else pieces_of(grad)
+            used += [piece.values for piece in pieces]
+        elif grad.numel():
+            used.append(grad)
+    total: Tensor = torch.nn.utils.get_total_norm(used, float(norm_type))
+    torch.nn.utils.clip_grads_with_norm_(found.tensors, max_norm, total)
+    return total

@@ -11,10 +11,8 @@ from torch import Tensor
 from optimgr._columns import Ints, split_by
 from optimgr._guard import Admits, Guard
 from optimgr._native.optimizers import step_hooks_wrapped, step_without_hooks
-from optimgr._state.state_store import StateStore
-from optimgr._table.groups import MEMBER_KEYS
-from optimgr._table.options import GroupWatch
-from optimgr._table.table import ParamTable
+from optimgr._state import StateStore
+from optimgr._table import MEMBER_KEYS, GroupWatch, ParamTable
 
 
 def step(store: StateStore, guard: Guard, slots: Ints, *, everyone: bool, alone: bool) -> Any:
@@ -38,17 +36,14 @@ def showing(
 
     Closures, hooks, calls of the manager and other threads still see all.
     """
-    listing = _Listing(table, tensors)
+    listing, optimizer = _Listing(table, tensors), table.optimizer
 
     def whole_for(hook: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: listing.paused()(hook)(*args) if guard.is_mine else hook(*args)
 
     try:
         listing.show()
-        with (
-            guard.admitting(admits, listing.paused),
-            step_hooks_wrapped(table.optimizer, whole_for),
-        ):
+        with guard.admitting(admits, listing.paused), step_hooks_wrapped(optimizer, whole_for):
             yield
     finally:
         listing.hide()
@@ -68,10 +63,9 @@ class _Listing:
         if self._tensors is None:
             return
         slots = table.slots_of(self._tensors)
-        slots = slots[np.argsort(table.columns.place[slots])]
-        members = {key: slots[picked] for key, picked in split_by(table.columns.group[slots])}
-        for key, record in table.groups.by_key.items():
-            shown, group = members.get(key, slots[:0]), record.options
+        members = dict(table.by_group(slots[np.argsort(table.columns.place[slots])]))
+        for record in table.groups.records:
+            shown, group = members.get(record, slots[:0]), record.options
             for name in filter(group.__contains__, MEMBER_KEYS):
                 some = table.tensors_at(shown) if name == "params" else table.listed_names(shown)
                 self._hidden.append((group, name, group[name]))

@@ -12,11 +12,9 @@ from optimgr._kernels.layout import is_one_stretch
 from optimgr._kernels.tables import CLOCK, COUNT, FIELDS, GRAD, PARAM, REPEAT, STATE
 from optimgr._native.tensors import increment_versions
 from optimgr._optimizers.rule import Reading
-from optimgr._regions.geometry import Piece, Region, Window
-from optimgr._state import binding, clocking
-from optimgr._state.clocks import show
-from optimgr._state.state_store import StateStore
-from optimgr._table.table import ParamTable
+from optimgr._regions import Piece, Region, Window
+from optimgr._state import StateStore, binding, show
+from optimgr._table import ParamTable
 
 _SPANS_AT_ONCE = 1 << 17  # Keeps the table at some megabytes, however ragged a region is.
 _SHORT_SPAN = 32  # Elements. Neighbouring cells smaller than this are worth joining.
@@ -33,7 +31,7 @@ def plan(
     if lane is None or (backend := store.backends.get(lane, clocked=True)) is None:
         return None
     options, depth = reading.options[key : key + 1], max(piece.region.depth for piece in pieces)
-    entry, clocks = clocking.opened(store, slot, depth if needed else 0)
+    entry, clocks = store.open_cells(slot, depth if needed else 0)
     change = binding.lacking(store, slot, needed)
     ticks = clocks.ticks if needed else torch.ones((), dtype=torch.int32, device=tensor.device)
     pieces = [Piece(region, _raw(values, tensor)) for region, values in pieces]
@@ -64,12 +62,10 @@ def _raw(values: Tensor, tensor: Tensor) -> Tensor:
     return torch.empty(values.shape, dtype=tensor.dtype, device=tensor.device).copy_(values)
 
 
-def _tables(
-    tensor: Tensor, planes: list[int], ticks: Tensor, pieces: list[Piece]
-) -> Iterator[Ints]:
+def _tables(tensor: Tensor, planes: list[int], ticks: Tensor, todo: list[Piece]) -> Iterator[Ints]:
     size, reals = tensor.element_size(), 2 if tensor.is_complex() else 1
     cell, runs = math.prod(tensor.shape[ticks.ndim :]), []
-    for region, values in pieces:
+    for region, values in todo:
         starts, counts = _runs(region)
         runs.append((starts, counts, values.data_ptr() + (counts.cumsum() - counts) * size))
     starts, counts, grads = runs[0] if len(runs) == 1 else np.hstack(runs)
@@ -90,15 +86,12 @@ def _runs(region: Region) -> tuple[Ints, Ints]:
     shape, depth = region.shape, region.depth
     cell = math.prod(shape[depth:])
     if isinstance(region, Window):
+        outer, start, length = depth, 0, cell
         if depth and (last := region.ranges[depth - 1]).step == 1:
             outer, start, length = depth - 1, last.start * cell, len(last) * cell
-        else:
-            outer, start, length = depth, 0, cell
         flat = np.zeros(1, np.int64)
-        for size, picked in zip(shape[:outer], region.ranges, strict=False):
-            flat = np.add.outer(
-                flat * size, np.arange(picked.start, picked.stop, picked.step)
-            ).ravel()
+        for size, r in zip(shape[:outer], region.ranges, strict=False):
+            flat = np.add.outer(flat * size, np.arange(r.start, r.stop, r.step)).ravel()
         return flat * math.prod(shape[outer:]) + start, np.full(len(flat), length)
     flat = region.flat.cpu().numpy()
     if cell >= _SHORT_SPAN:

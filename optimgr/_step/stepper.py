@@ -10,24 +10,15 @@ import torch
 from torch.optim import Optimizer
 
 from optimgr._columns import Ints
-from optimgr._edit.catching_up import catch_up, settle
-from optimgr._edit.edit import Edit
+from optimgr._edit import Edit
 from optimgr._guard import Admits, Guard
-from optimgr._native.optimizers import (
-    STEPPED,
-    has_patched_step,
-    is_step_watched,
-    step_without_hooks,
-)
+from optimgr._native import optimizers as native
 from optimgr._optimizers.rule import Reading
-from optimgr._state.conforming import conform
-from optimgr._state.state_store import StateStore
-from optimgr._step import cohorts, dense, gradients, own_code, spanning, touching
+from optimgr._state import StateStore, catch_up, conform, settle
+from optimgr._step import cohorts, dense, gradients, own_code, spanning
 from optimgr._step.dense import Launch
 from optimgr._step.gradients import Found, Only
-from optimgr._table import options as opts
-from optimgr._table import probing
-from optimgr._table.table import ParamTable
+from optimgr._table import ParamTable, layouts, options as opts
 
 Closure = Callable[[], Any]
 RegionStep = Callable[[], None]
@@ -48,14 +39,14 @@ class Stepper:
         table, optimizer = self._table, self._table.optimizer
         if only is not None and len(only) < len(table):
             table.rule.refuse_if_coupled("step only some")
-        vars(optimizer)[STEPPED] = True
+        vars(optimizer)[native.STEPPED] = True
         outer, self._thread = self._thread, get_ident()
         try:
-            if not outer and has_patched_step(optimizer):
+            if not outer and native.has_patched_step(optimizer):
                 # A patch calls the optimizer's own step, so all of the work has to go that way.
                 self.check_for_own_step()
                 return self._hand_over(optimizer.step, closure, self.check_for_own_step, only)
-            if not is_step_watched(optimizer):
+            if not native.is_step_watched(optimizer):
                 return self._step(closure, only)
 
             def body(_: Optimizer, closure: Closure | None = None) -> Any:
@@ -69,7 +60,7 @@ class Stepper:
     def check_for_own_step(self) -> None:
         """Keep the wrapped optimizer's own `step()` right, or refuse it."""
         found = self._find(None, tracked=False)
-        touching.refuse_for_own_step(self._table, self._store, found)
+        gradients.refuse_for_own_step(self._table, self._store, found)
 
     def _step(self, closure: Closure | None, only: Only, after_hooks: bool = False) -> Any:
         table = self._table
@@ -78,7 +69,7 @@ class Stepper:
         if closure is None:
             return self._update(only)
         if not table.rule.is_understood:
-            own_step = partial(step_without_hooks, table.optimizer)
+            own_step = partial(native.step_without_hooks, table.optimizer)
             return self._hand_over(own_step, closure, partial(self._refuse_regions, only), only)
         with torch.enable_grad():
             loss = self._guard.aside(closure)
@@ -95,10 +86,8 @@ class Stepper:
         admits, guard.admits, result = guard.admits, Admits.NOTHING, None
         launches: list[Launch] = []
         try:
-            store.backends.notice_capture()
-            reading = (
-                store.backends.rule.read(table.groups.by_key) if store.backends.enabled else None
-            )
+            (backends := store.backends).notice_capture()
+            reading = backends.rule.read(table.groups.by_key) if backends.enabled else None
             slots = dense.plan_usual(table, store, slots, reading, launches)
             own, region_steps = None, list[RegionStep]()
             if len(slots) or not launches:
@@ -131,28 +120,25 @@ class Stepper:
         found = self._thawed(gradients.among(table, slots))
         busy = store.backends.loaded or (len(found) >= _MANY and store.backends.choice != "torch")
         if busy and table.probe is None:
-            table.probe = probing.load()
+            table.probe = layouts.load_probe(table.columns.rows.dtype)
         addresses = conform(store, found.slots, found.tensors, values=True)
-        regional = touching.known_regional(table, store, found)
+        regional = gradients.known_regional(table, store, found)
         if 0 < len(found) == np.count_nonzero(regional):
             return None, self._plan_regions(found, reading)
-        found = found.where(~dense.plan(store, found, addresses, ~regional, reading, launches))
-        regional = touching.all_regional(table, store, found)
-        own, region_steps = (
-            found.slots[~regional],
-            self._plan_regions(found.where(regional), reading),
-        )
+        found = found.where(~dense.plan(store, found, addresses * ~regional, reading, launches))
+        regional = gradients.all_regional(table, store, found)
+        own, steps = found.slots[~regional], self._plan_regions(found.where(regional), reading)
         for key in np.unique(table.columns.group[own]).tolist() if rule.stock else ():
             opts.check_usable(table.groups.by_key[key])
         # Some optimizers count a step in which they have nothing to do.
         runs = len(own) or rule.couples_tensors or not (rule.stock or regional.any())
-        return own if runs else None, region_steps
+        return own if runs else None, steps
 
     def _plan_regions(self, found: Found, reading: Reading | None) -> list[RegionStep]:
         table, store, steps = self._table, self._store, []
         with torch.no_grad():
             for slot, grad in zip(found.slots.tolist(), found.grads, strict=True):
-                if pieces := touching.touched(table, slot, grad):
+                if pieces := gradients.touched(table, slot, grad):
                     step = spanning.plan(table, store, slot, pieces, reading)
                     steps.append(step or cohorts.plan(table, store, slot, pieces))
         return [*steps, partial(table.mark_regional, found.slots)] if len(found) else []
@@ -174,9 +160,8 @@ class Stepper:
 
     def _refuse_regions(self, only: Only) -> None:
         found = self._find(only, tracked=True)
-        self._plan_regions(
-            found.where(touching.all_regional(self._table, self._store, found)), None
-        )
+        regional = gradients.all_regional(self._table, self._store, found)
+        self._plan_regions(found.where(regional), None)
 
     def _find(self, only: Only, *, tracked: bool) -> Found:
         table, store = self._table, self._store
@@ -192,6 +177,5 @@ class Stepper:
         """One that was frozen and has been switched on by hand acts as in torch."""
         table = self._table
         if len(slots := found.slots[table.columns.frozen[found.slots]]):
-            with Edit(table, self._store, self._guard) as edit:
-                edit.thaw(slots[~table.frozen_now(slots)])
+            Edit(table, self._store, self._guard).run(Edit.thaw, slots[~table.frozen_now(slots)])
         return found

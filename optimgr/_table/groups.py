@@ -11,13 +11,7 @@ import attrs
 import numpy as np
 from torch import Tensor
 
-from optimgr._errors import (
-    InvalidTypeError,
-    InvalidValueError,
-    OutOfRangeError,
-    UnknownNameError,
-    suggest,
-)
+from optimgr import _errors as errors
 from optimgr._formats import GROUP
 
 MEMBER_KEYS = ("params", "param_names")
@@ -50,8 +44,7 @@ class GroupRecord:
 
     @property
     def name(self) -> str:
-        name = self.options.get("name")
-        return self.label if name is None else str(name)
+        return self.label if (name := self.options.get("name")) is None else str(name)
 
     def move_into(self, options: dict[str, Any]) -> None:
         """For one that is not in the optimizer yet."""
@@ -157,7 +150,9 @@ class _Options(MutableMapping[str, Any]):
     @staticmethod
     def _checked(key: str) -> str:
         if key in MEMBER_KEYS:
-            raise UnknownNameError(f"{key!r} is no option. Use add, remove or move for members.")
+            raise errors.UnknownNameError(
+                f"{key!r} is no option. Use add, remove or move for members."
+            )
         return key
 
 
@@ -175,15 +170,11 @@ class Groups:
 
     def mirrors(self, param_groups: list[dict[str, Any]]) -> bool:
         """Whether dicts, lists and their lengths are as recorded. It looks at no member."""
-        if len(param_groups) != len(self.records):
-            return False
-        for position, record in enumerate(self.records):
-            group, params = param_groups[position], record.params
-            if group is not record.options or group["params"] is not params:
+        for group, record in zip(param_groups, self.records, strict=False):
+            is_same = group is record.options and group["params"] is record.params
+            if not is_same or len(record.params) != record.size:
                 return False
-            if len(params) != record.size:
-                return False
-        return True
+        return len(param_groups) == len(self.records)
 
     def keep(self, records: list[GroupRecord]) -> None:
         """Make these the records. One that is new gets a key, and a label if it has none."""
@@ -209,7 +200,7 @@ class Groups:
     def by_name(self, name: str) -> GroupRecord | None:
         found = [record for record in self.records if record.name == name]
         if len(found) > 1:
-            raise InvalidValueError(
+            raise errors.InvalidValueError(
                 f"{len(found)} groups are named {name!r}. Pass a position or a Group instead."
             )
         return found[0] if found else None
@@ -218,7 +209,7 @@ class Groups:
         if isinstance(group, Group):
             if self.by_key.get(group._record.key) is group._record:
                 return group._record
-            raise UnknownNameError(
+            raise errors.UnknownNameError(
                 f"Group {group.name!r} was removed or belongs to another manager. "
                 "Take one from manager.groups."
             )
@@ -226,12 +217,16 @@ class Groups:
             if record := self.by_name(group) or self.by_name(group.removeprefix("group:")):
                 return record
             names = [record.name for record in self.records]
-            hint = suggest(group, names) or f" The groups are {names[:10]}."
-            raise UnknownNameError(f"There is no group named {group!r}.{hint}")
+            hint = errors.suggest(group, names) or f" The groups are {names[:10]}."
+            raise errors.UnknownNameError(f"There is no group named {group!r}.{hint}")
         if not isinstance(group, int) or isinstance(group, bool):
-            raise InvalidTypeError(f"A group is a name, a position or a Group, not {group!r}.")
+            raise errors.InvalidTypeError(
+                f"A group is a name, a position or a Group, not {group!r}."
+            )
         if not -len(self.records) <= group < len(self.records):
-            raise OutOfRangeError(f"There is no group {group}: there are {len(self.records)}.")
+            raise errors.OutOfRangeError(
+                f"There is no group {group}: there are {len(self.records)}."
+            )
         return self.records[group]
 
     def _new_label(self, taken: set[str]) -> str:

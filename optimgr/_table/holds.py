@@ -33,8 +33,8 @@ class _HeldTrain:
         return partial, (type(self._layer()).train, self._layer())
 
     def mode(self) -> bool:
-        parent = self.parent()
-        return parent.training if parent is not None and self._follows_parent else self._asked
+        parent = self.parent() if self._follows_parent else None
+        return self._asked if parent is None else parent.training
 
     def _note(self, mode: bool) -> None:
         # Trainers leave eval mode by assigning `training`, which is only seen on the parent.

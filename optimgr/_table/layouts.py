@@ -1,11 +1,14 @@
 """The distinct layouts among the managed tensors, so that a tensor's own is one small integer."""
 
+import functools
+import importlib
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from optimgr._columns import Columns, Ints, column
+from optimgr._arena.ledger import Blocks, Chunks
+from optimgr._columns import Columns, Ints, collector_paused, column
 from optimgr._kernels.layout import WIDTH, Facts, Layout, has_memory, is_lazy_view, signature
 from optimgr._kernels.tables import Lane
 
@@ -41,11 +44,12 @@ class Layouts(Columns):
         self._ids[layout], self._layouts[index] = index, layout
         return index
 
-    def keep_only(self, used: Ints) -> None:
-        unused = np.setdiff1d(np.fromiter(self._layouts, np.int64), used)
-        for index in unused.tolist():
-            del self._ids[self._layouts.pop(index)]
-        self.give_back(unused)
+    def keep_only(self, used: Ints, tensors: int) -> None:
+        """Once there are many more than so many `tensors` can have."""
+        if len(self) > 2 * tensors + 1024:
+            self.give_back(unused := np.setdiff1d(np.fromiter(self._layouts, np.int64), used))
+            for index in unused.tolist():
+                del self._ids[self._layouts.pop(index)]
 
     def locate(self, tensors: list[Tensor], expected: Ints, probe: Any | None) -> Ints:
         """Each tensor's address; 0 if it has no raw memory; -1 if it is not as expected.
@@ -59,8 +63,7 @@ class Layouts(Columns):
             for i in self.may_be_lazy[expected].nonzero()[0].tolist():
                 if addresses[i] > 0 and is_lazy_view(tensors[i]):
                     addresses[i] = -1
-        doubtful = (addresses < 0).nonzero()[0]
-        if len(doubtful):
+        if len(doubtful := (addresses < 0).nonzero()[0]):
             pairs = zip(doubtful.tolist(), expected[doubtful].tolist(), strict=True)
             addresses[doubtful] = [_address(tensors[i], self._layouts[k]) for i, k in pairs]
         return addresses
@@ -70,3 +73,15 @@ def _address(tensor: object, layout: Layout) -> int:
     if not (isinstance(tensor, Tensor) and layout.fits(tensor) and has_memory(tensor)):
         return -1
     return 0 if layout.strides is None else tensor.data_ptr()
+
+
+@functools.cache
+@collector_paused()
+def load_probe(slot: np.dtype[np.void]) -> Any | None:
+    """None if it cannot run here. Python makes the same checks, so there is nothing to warn of."""
+    try:
+        probe = importlib.import_module("optimgr._kernels.cpu.probe")
+        probe.prepare(np.zeros(1, slot), Layouts().rows, Blocks().rows, Chunks().rows)
+    except Exception:  # A compiler can fail in any way.
+        return None
+    return probe

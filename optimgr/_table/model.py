@@ -22,17 +22,16 @@ def spellings(name: str) -> Iterator[str]:
 
 
 def modules(
-    root: nn.Module, path: str = "", above: tuple[int, ...] = ()
+    root: nn.Module | None, path: str = "", above: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, nn.Module]]:
     """Every module under every one of its paths, in the order of declaration."""
-    if id(root := peel(root)) not in above:  # A child may refer back to its parent.
+    if root is not None and id(root := peel(root)) not in above:  # One may refer to its parent.
         yield path, root
         for name, child in children(root).items():
-            if child is not None:
-                yield from modules(child, join(path, name), (*above, id(root)))
+            yield from modules(child, join(path, name), (*above, id(root)))
 
 
-def parameters(root: nn.Module, path: str = "") -> Iterator[tuple[str, Tensor]]:
+def parameters(root: nn.Module | None, path: str = "") -> Iterator[tuple[str, Tensor]]:
     """Every parameter under every one of its names."""
     for prefix, module in modules(root, path):
         for name, tensor in own_parameters(module).items():
@@ -40,19 +39,15 @@ def parameters(root: nn.Module, path: str = "") -> Iterator[tuple[str, Tensor]]:
                 yield join(prefix, name), tensor
 
 
-def buffers(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def buffers(root: nn.Module | None) -> Iterator[tuple[str, Tensor]]:
     for prefix, module in modules(root):
         for name, tensor in module.named_buffers(recurse=False):
             yield join(prefix, name), tensor
 
 
-def parents_within(root: nn.Module) -> dict[nn.Module, nn.Module]:
-    return {
-        peel(child): module
-        for _, module in modules(root)
-        for child in children(module).values()
-        if child is not None
-    }
+def parents_within(root: nn.Module | None) -> dict[nn.Module, nn.Module]:
+    pairs = ((child, up) for _, up in modules(root) for child in children(up).values())
+    return {peel(child): up for child, up in pairs if child is not None}
 
 
 def direct_parameters(module: nn.Module) -> list[Tensor]:
@@ -61,8 +56,7 @@ def direct_parameters(module: nn.Module) -> list[Tensor]:
 
 def look_up(root: nn.Module, path: str) -> nn.Module | Tensor | None:
     """What stands at `path`, in time that does not depend on the model's size."""
-    *steps, last = path.split(".")
-    module = peel(root)
+    (*steps, last), module = path.split("."), peel(root)
     for step in steps:
         if (child := children(module).get(step)) is None:
             return None

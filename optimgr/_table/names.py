@@ -6,7 +6,6 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
-from optimgr._columns import Ints
 from optimgr._table import model as tree
 
 # How far a verb looks for a tensor in the model. It covers whole networks of the usual size,
@@ -31,8 +30,7 @@ class Names:
     def give(self, slot: int, name: str, serial: int) -> None:
         """A name that is taken gets the slot's serial number after a `#`."""
         self.bearers.pop(self.given.get(slot, ""), None)
-        if name in self.bearers:
-            name = f"{name}#{serial}"
+        name += f"#{serial}" if name in self.bearers else ""
         self.given[slot], self.bearers[name] = name, slot
 
     def recall(
@@ -49,15 +47,6 @@ class Names:
         if self.model is not None:
             self.outsiders.update({id(tensor): tensor for tensor in tensors})
 
-    def leave_out(self, slots: Mapping[int, int]) -> None:
-        """Take all that the model holds now, and that has no slot, for left out on purpose."""
-        named = () if self.model is None else tree.parameters(self.model)
-        self.forget([], (tensor for _, tensor in named if id(tensor) not in slots))
-
-    def note_departure(self, slots: Ints) -> None:
-        for table in (self.given, self.last_seen):
-            self.departed.update(filter(None, map(table.get, slots.tolist())))
-
     def look_for(self, slots: Mapping[int, int]) -> None:
         """Note where in the model some new tensors are. `slots` is keyed by their ids."""
         if self.model is None:
@@ -72,11 +61,10 @@ class Names:
     def survey(self, slots: Mapping[int, int]) -> dict[int, str]:
         """Walk the whole model, and return the first name of each slot that is in it now."""
         found: dict[int, str] = {}
-        if self.model is not None:
-            for name, tensor in tree.parameters(self.model):
-                if slot := slots.get(id(tensor)):
-                    found.setdefault(slot, name)
-            self.last_seen.update(found)
+        for name, tensor in tree.parameters(self.model):
+            if slot := slots.get(id(tensor)):
+                found.setdefault(slot, name)
+        self.last_seen.update(found)
         return found
 
 

@@ -3,7 +3,8 @@
 import difflib
 import inspect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import filterfalse
 from numbers import Real
 from typing import Any
 
@@ -21,12 +22,7 @@ from optimgr._table.table import ParamTable
 _NEVER_NEGATIVE = ("lr", "weight_decay", "momentum", "eps")
 _READ_BY_EVERY_STEP = (
     *_NEVER_NEGATIVE,
-    "alpha",
-    "lr_decay",
-    "rho",
-    "momentum_decay",
-    "lambd",
-    "t0",
+    *["alpha", "lr_decay", "rho", "momentum_decay", "lambd", "t0"],
 )
 _NOT_OWN = frozenset({*MEMBER_KEYS, "name", *SCHEDULER_KEYS})
 
@@ -86,21 +82,14 @@ def check_usable(record: GroupRecord) -> None:
 
 def check_known(table: ParamTable, given: Iterable[str], *, allow_extras: bool = False) -> None:
     """With `allow_extras`, a key of the user's own passes unless it looks like a misspelling."""
-    for key in given:
-        if key in table.optimizer.defaults:
-            continue
-        known = {*table.optimizer.defaults}.union(*(r.options for r in table.groups.records))
-        known -= {*MEMBER_KEYS, "name"}
-        if key in known or (
-            allow_extras
-            and not difflib.get_close_matches(str(key), table.optimizer.defaults, 1, 0.8)
-        ):
-            continue
-        hint = " Name a group with group=." if key == "name" else suggest(key, known)
-        raise UnknownOptionError(
-            f"{type(table.optimizer).__name__} has no option {key!r}."
-            f"{hint or f' It has {sorted(known)}.'}"
-        )
+    defaults, records = table.optimizer.defaults, table.groups.records
+    for key in filterfalse(defaults.__contains__, given):
+        known = {*defaults}.union(*(r.options for r in records)) - {*MEMBER_KEYS, "name"}
+        near = not allow_extras or difflib.get_close_matches(str(key), defaults, 1, 0.8)
+        if near and key not in known:
+            hint = " Name a group with group=." if key == "name" else suggest(key, known)
+            hint = hint or f" It has {sorted(known)}."
+            raise UnknownOptionError(f"{table.rule.name} has no option {key!r}.{hint}")
 
 
 def check_values(table: ParamTable, given: Mapping[str, Any], merged: Mapping[str, Any]) -> None:
@@ -114,20 +103,19 @@ def check_values(table: ParamTable, given: Mapping[str, Any], merged: Mapping[st
         try:
             cls([torch.zeros(1, 1)], **{k: v for k, v in merged.items() if k in accepted})
         except (ValueError, TypeError, RuntimeError) as error:
-            raise InvalidValueError(
-                f"{cls.__name__} refuses the options {dict(given)}: {error}"
-            ) from error
+            refusal = f"{cls.__name__} refuses the options {dict(given)}: {error}"
+            raise InvalidValueError(refusal) from error
 
 
 def check_agrees(
-    table: ParamTable, record: GroupRecord, given: Mapping[str, Any], remedy: str
+    table: ParamTable, record: GroupRecord, given: Mapping[str, Any], remedy: Callable[[], str]
 ) -> None:
     """Each given option must be the one that the group has now, or began with."""
     for key, value in given.items():
         present = record.options.get(key)
         if not (same(value, present) or same(value, starting_options(table, record).get(key))):
             raise InvalidValueError(
-                f"Group {record.name!r} has {key}={present!r}, not {value!r}. {remedy}"
+                f"Group {record.name!r} has {key}={present!r}, not {value!r}. {remedy()}"
             )
 
 
@@ -142,14 +130,9 @@ def _wanted(key: str, value: Any, default: Any) -> str | None:
     if isinstance(default, tuple | list):
         fits = isinstance(value, tuple | list) and len(value) == len(default)
         return None if fits else f"a tuple of {len(default)} values"
-    if is_number(default):
-        if not is_number(value) or value != value:
-            return "a number"
-        return "at least 0" if key in _NEVER_NEGATIVE and value < 0 else None
-    return None
-
-
-_ABSENT = object()
+    if is_number(default) and not (is_number(value) and value == value):
+        return "a number"
+    return "at least 0" if is_number(default) and key in _NEVER_NEGATIVE and value < 0 else None
 
 
 class GroupWatch:
@@ -163,9 +146,8 @@ class GroupWatch:
         groups, changed = self._groups, set()
         for options, before in self._before:
             after = _marks(options)
-            for key in (before.keys() | after.keys()) - groups.state_keys - {*MEMBER_KEYS}:
-                if not same(before.get(key, _ABSENT), after.get(key, _ABSENT)):
-                    changed.add(key)
+            keys = (before.keys() | after.keys()) - groups.state_keys
+            changed |= {key for key in keys if not same(before.get(key, ...), after.get(key, ...))}
         groups.state_keys |= changed
         # If it had stepped before it was wrapped, the values that we first saw were not fresh.
         for record in groups.records if changed and groups.came_trained else ():
@@ -181,14 +163,10 @@ def copy_keys(keys: set[Any], source: Mapping[str, Any], target: dict[str, Any])
             target.pop(key, None)
 
 
-def _marks(options: Mapping[str, Any]) -> dict[str, Any]:
+def _marks(value: Any) -> Any:
     """What differs after a value was replaced or changed in place, without reading a tensor."""
-
-    def mark(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return str((id(value), version_of(value)))
-        if isinstance(value, dict):
-            return _marks(value)
-        return list(map(mark, value)) if isinstance(value, list | tuple) else value
-
-    return {key: mark(value) for key, value in options.items() if key not in MEMBER_KEYS}
+    if isinstance(value, dict):
+        return {key: _marks(item) for key, item in value.items() if key not in MEMBER_KEYS}
+    if isinstance(value, list | tuple):
+        return list(map(_marks, value))
+    return str((id(value), version_of(value))) if isinstance(value, Tensor) else value

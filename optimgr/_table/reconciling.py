@@ -1,6 +1,6 @@
 """Following what was done to `param_groups` by hand."""
 
-from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -37,9 +37,7 @@ def follow_groups(table: ParamTable) -> None:
     for group, origin in zip(groups, origins, strict=True):
         group.pop(METADATA_KEY, None)
         if origin is None:
-            group.update(
-                {k: v for k, v in own_options(defaults, defaults).items() if k not in group}
-            )
+            group |= {k: v for k, v in own_options(defaults, defaults).items() if k not in group}
             records.append(GroupRecord(group, own_options(defaults, group)))
         else:
             records.append(previous[origin])
@@ -48,7 +46,9 @@ def follow_groups(table: ParamTable) -> None:
         table.groups.last_start = previous[max(gone)].start
     if groups:
         table.groups.named = any("param_names" in group for group in groups)
-    table.arrange(records, _param_names(groups))
+    named = (group for group in groups if len(group.get("param_names", ())) == len(group["params"]))
+    pairs = (zip(map(id, g["params"]), g.get("param_names", ()), strict=True) for g in named)
+    table.arrange(records, dict(chain.from_iterable(pairs)))
     if not wrapping:
         table.schedules.realign(before, origins)
 
@@ -87,12 +87,3 @@ def _origins(records: list[GroupRecord], groups: list[dict[str, Any]]) -> list[i
     unmatched = {i: i for i in range(len(records))}
     found = (positions.get(id(group), positions.get(id(group["params"]), -1)) for group in groups)
     return [unmatched.pop(position, None) for position in found]
-
-
-def _param_names(groups: list[dict[str, Any]]) -> Mapping[int, str]:
-    return {
-        id(tensor): name
-        for group in groups
-        if len(group.get("param_names", ())) == len(group["params"])
-        for tensor, name in zip(group["params"], group.get("param_names", ()), strict=True)
-    }

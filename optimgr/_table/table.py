@@ -13,8 +13,7 @@ from optimgr._columns import Columns, Ints, Mask, column, identities, split_by
 from optimgr._kernels.layout import Facts, Layout, facts_of
 from optimgr._optimizers.known import rule_for
 from optimgr._optimizers.rule import Rule
-from optimgr._regions import coverage
-from optimgr._regions.geometry import Region
+from optimgr._regions import Region, coverage
 from optimgr._schedules import Schedules, Share
 from optimgr._table import model as tree
 from optimgr._table.groups import GroupRecord, Groups
@@ -49,8 +48,7 @@ class ParamTable:
     def __init__(self, optimizer: Optimizer, model: nn.Module | None, *, track_grads: bool) -> None:
         # The optimizer's hooks and state refer to this, and a cycle would keep the weights alive.
         self._optimizer, self._class = weakref.ref(optimizer), type(optimizer)
-        self.model = model
-        self.columns, self.layouts = Slots(), Layouts()
+        self.model, self.columns, self.layouts = model, Slots(), Layouts()
         self.tensors: list[Tensor] = [_VACANT]
         self.groups, self.schedules = Groups(), Schedules(optimizer)
         self.names, self.holds = Names(model), Holds()
@@ -89,8 +87,7 @@ class ParamTable:
         return np.fromiter(found, np.int64, len(tensors))
 
     def tensors_at(self, slots: Ints) -> list[Tensor]:
-        tensors = self.tensors
-        return [tensors[slot] for slot in slots.tolist()]
+        return list(map(self.tensors.__getitem__, slots.tolist()))
 
     def record_of(self, slot: int) -> GroupRecord:
         return self.groups.by_key[int(self.columns.group[slot])]
@@ -108,12 +105,16 @@ class ParamTable:
     def everything(self) -> Ints:
         return np.flatnonzero(self.columns.group)
 
+    def by_group(self, slots: Ints) -> list[tuple[GroupRecord, Ints]]:
+        """The listed among `slots`, each group's in the order that they came in."""
+        parts = split_by(self.columns.group[slots])
+        return [(self.groups.by_key[key], slots[at]) for key, at in parts if key]
+
     def whole_groups(self, slots: Ints) -> list[GroupRecord]:
         """Those that have no member outside `slots`. An empty one counts if no group has."""
         if len(slots) == len(self):
             return list(self.groups.records)
-        parts = ((self.groups.by_key[key], at) for key, at in split_by(self.columns.group[slots]))
-        return [record for record, at in parts if record.size == len(at)]
+        return [record for record, members in self.by_group(slots) if record.size == len(members)]
 
     def in_order(self, slots: Ints) -> Ints:
         """The permutation that sorts `slots` as `param_groups` lists them."""
@@ -138,8 +139,9 @@ class ParamTable:
         records, tensors, columns = self.groups.by_key, self.tensors, self.columns
         keys, places = columns.group[slots].tolist(), columns.place[slots].tolist()
         for i, slot in enumerate(slots.tolist()):
-            record = records.get(keys[i])
-            if record and record.params[record.index(places[i])] is not tensors[slot]:
+            if (record := records.get(keys[i])) and record.params[
+                record.index(places[i])
+            ] is not tensors[slot]:
                 return False
         return True
 
@@ -170,21 +172,18 @@ class ParamTable:
 
     def describe(self, tensor: Tensor) -> str:
         """How a message refers to a tensor, managed or not."""
-        if self.model is not None:
-            for name, candidate in chain(tree.parameters(self.model), tree.buffers(self.model)):
-                if candidate is tensor:
-                    return repr(name)
+        for name, candidate in chain(tree.parameters(self.model), tree.buffers(self.model)):
+            if candidate is tensor:
+                return repr(name)
         if slot := self.slot_of(tensor) or self.unlisted.get(id(tensor), 0):
             return repr(self.names.last_seen.get(slot) or self.fallback_name(slot))
-        if nn.parameter.is_lazy(tensor):
-            return "a lazy parameter"
-        return f"a tensor of shape {tuple(tensor.shape)}"
+        is_lazy = nn.parameter.is_lazy(tensor)
+        return "a lazy parameter" if is_lazy else f"a tensor of shape {tuple(tensor.shape)}"
 
     def rename(self, slot: int, name: str) -> None:
         self.names.give(slot, name, int(self.columns.serial[slot]))
         if self.groups.named:
-            record = self.record_of(slot)
-            index = record.index(int(self.columns.place[slot]))
+            index = (record := self.record_of(slot)).index(int(self.columns.place[slot]))
             record.options["param_names"][index] = self.names.given[slot]
 
     # Changing membership
@@ -194,7 +193,7 @@ class ParamTable:
         self.founders, self.membership_changed = len(self), False
         self.groups.came_trained = len(self.optimizer.state) > 0
         self.survey_names()
-        self.names.leave_out(self._slots)
+        self.names.forget([], (p for _, p in tree.parameters(self.model) if not self.slot_of(p)))
 
     def note_history(self, departed: Iterable[str], membership_changed: bool) -> None:
         """That of the run that a checkpoint is from."""
@@ -242,13 +241,11 @@ class ParamTable:
 
     def withdraw(self, slots: Ints) -> None:
         """Take slots out of their groups' lists."""
-        for key, picked in split_by(self.columns.group[slots]):
-            if (record := self.groups.by_key.get(key)) is None:
-                continue
-            record.withdraw(self.columns.place[leaving := slots[picked]].tolist(), self.probe)
+        for record, leaving in self.by_group(slots):
+            record.withdraw(self.columns.place[leaving].tolist(), self.probe)
             self.columns.group[leaving] = 0
             if len(record.gaps) > 1024 + len(self) // 64:
-                members = np.flatnonzero(self.columns.group == key)
+                members = np.flatnonzero(self.columns.group == record.key)
                 places = self.columns.place[members]
                 self.columns.place[members] = places - np.searchsorted(record.gaps, places)
                 del record.gaps[:]
@@ -261,26 +258,30 @@ class ParamTable:
         self.names.forget(slots.tolist(), self.tensors_at(slots))
         self._let_go(slots)
         self.columns.give_back(slots)
-        self._drop_unused_layouts()
+        self.layouts.keep_only(self.columns.layout, len(self))
 
-    def rebind(self, slot: int, tensor: Tensor) -> None:
+    def rebind(self, slot: int, tensor: Tensor, name: str | None, frozen: bool) -> None:
         """Put another tensor in a slot, under the same names. One that is listed stays there."""
         old, one, columns = self.tensors[slot], np.array([slot]), self.columns
         if other := self.slot_of(tensor):
             self.withdraw(one)
             columns.group[slot], columns.place[slot] = columns.group[other], columns.place[other]
             self.names.forget([other], [])
-            self._let_go(np.array([other]))
-            columns.give_back(np.array([other]))
+            self._let_go(gone := np.array([other]))
+            columns.give_back(gone)
         else:
             record = self.record_of(slot)
             record.params[record.index(int(columns.place[slot]))] = tensor
         self._let_go(one)
-        columns.frozen[slot] = False
+        columns.frozen[slot], old.grad = False, None
         self.names.forget([], [old])
         self.tensors[slot], self._slots[id(tensor)], self._roster = tensor, slot, None
         self.holds.forget_owners()
         self.note_layout(slot)
+        if name:
+            self.rename(slot, name)
+        if frozen:
+            self.set_frozen(one, True)
 
     def arrange(self, records: list[GroupRecord], given: Mapping[int, str]) -> None:
         """Say what the lists of `records` say, which hold no tensor twice."""
@@ -379,9 +380,15 @@ class ParamTable:
     def note_layout(self, slot: int) -> None:
         """It also puts back the hook that a swap of tensors has dropped."""
         self.columns.layout[slot] = self.layouts.intern(facts_of(self.tensors[slot]))
-        self._drop_unused_layouts()
+        self.layouts.keep_only(self.columns.layout, len(self))
         if self.tracker is not None:
             self.tracker.watch([slot])
+
+    def note_new_shape(self, slot: int) -> None:
+        self.forget_regions(np.array([slot]))
+        self.note_layout(slot)
+        if (tensor := self.tensors[slot]).grad is not None and tensor.grad.shape != tensor.shape:
+            tensor.grad = None
 
     def _put_at(self, slots: Ints, record: GroupRecord, first: int) -> None:
         self.columns.group[slots] = record.key
@@ -389,11 +396,11 @@ class ParamTable:
         self._roster = None
 
     def _note_departure(self, slots: Ints) -> None:
-        self.membership_changed = True
-        if self.names.given or self.names.last_seen:
-            founding = (self.columns.serial[slots] < self.founders).tolist()
-            pairs = zip(founding, self.tensors_at(slots), strict=True)
-            self.names.note_departure(slots[[was or not p.requires_grad for was, p in pairs]])
+        self.membership_changed, serials = True, self.columns.serial
+        for names in filter(None, (self.names.given, self.names.last_seen)):
+            for slot in filter(names.__contains__, slots.tolist()):
+                if serials[slot] < self.founders or not self.tensors[slot].requires_grad:
+                    self.names.departed.add(names[slot])
 
     def _let_go(self, slots: Ints) -> None:
         self.forget_regions(slots)
@@ -405,7 +412,3 @@ class ParamTable:
                 del self.unlisted[id(tensors[slot])]
             tensors[slot] = _VACANT
         self.arrivals.difference_update(listed)
-
-    def _drop_unused_layouts(self) -> None:
-        if len(self.layouts) > 2 * len(self) + 1024:
-            self.layouts.keep_only(self.columns.layout)

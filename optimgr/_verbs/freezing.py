@@ -1,39 +1,40 @@
 """Freezing, thawing and resetting whole tensors."""
 
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 
 from optimgr._columns import Ints
-from optimgr._edit.edit import Edit
-from optimgr._errors import InvalidValueError, suggest
+from optimgr._edit import Edit
+from optimgr._errors import InvalidValueError, check_choice
 from optimgr._native.modules import NormLayer, peel
-from optimgr._table import model as tree
-from optimgr._table.reconciling import slots_of
-from optimgr._table.table import ParamTable
-from optimgr._verbs import membership, targets
+from optimgr._regions import Index
+from optimgr._table import ParamTable, model as tree, slots_of
+from optimgr._verbs import membership, regions, targets
 from optimgr._verbs.placement import GroupRef, Options, Placement
 from optimgr._verbs.targets import Selection, Target
 
-STATE_CHOICES = ("keep", "drop", "offload")
+
+class Thawing(NamedTuple):
+    selection: Selection
+    region: Index
+    group: GroupRef | None
+    options: Options
 
 
-def freeze(table: ParamTable, edit: Edit, target: Target, state: str, hold_stats: bool) -> None:
-    check_state_choice(state)
+def freeze(edit: Edit, table: ParamTable, target: Target, state: str, hold_stats: bool) -> None:
     selection = targets.select(table, target)
-    _freeze(table, edit, targets.managed(table, selection), state)
+    _freeze(edit, table, targets.managed(table, selection), state)
     covered = targets.covered_modules(table.model, selection).items()
     edit.hold({layer: up for layer, up in covered if isinstance(layer, NormLayer)}, hold_stats)
 
 
-def freeze_others(
-    table: ParamTable, edit: Edit, selection: Selection, state: str, hold_stats: bool
-) -> None:
-    check_state_choice(state)
-    spared = slots_of(table, selection.tensors)
-    _freeze(table, edit, np.setdiff1d(table.everything(), spared), state)
+def freeze_except(edit: Edit, table: ParamTable, thawing: Thawing, state: str, hold: bool) -> None:
+    thaw(edit, table, thawing, only=True)
+    spared = slots_of(table, (selection := thawing.selection).tensors)
+    _freeze(edit, table, np.setdiff1d(table.everything(), spared), state)
     if table.model is None:
         return
     covered, layers = targets.covered_modules(table.model, selection), dict[nn.Module, Any]()
@@ -46,12 +47,11 @@ def freeze_others(
             ours = any(table.slot_of(p) or id(p) in selection.found for p in near)
             if ours and not any(id(tensor) in selection.found for tensor in own):
                 layers[layer] = parent
-    edit.hold(layers, hold_stats)
+    edit.hold(layers, hold)
 
 
-def thaw(
-    table: ParamTable, edit: Edit, selection: Selection, group: GroupRef | None, given: Options
-) -> None:
+def thaw(edit: Edit, table: ParamTable, thawing: Thawing, *, only: bool = False) -> None:
+    selection, index, group, given = thawing
     tensors, placement = selection.tensors, Placement(table)
     slots = slots_of(table, tensors)
     new, slots = list(compress(tensors, (slots == 0).tolist())), slots[slots != 0]
@@ -66,7 +66,7 @@ def thaw(
     moves = placement.for_moved(slots, group, given)
     if new:
         record = placement.for_new(group, given)
-        membership.take_in(edit, placement, record, new, selection.given, frozen=False)
+        placement.take_in(edit, record, new, selection.given, frozen=False)
         edit.release_owners(new)
     else:
         edit.open_groups(placement.drafts)
@@ -76,36 +76,31 @@ def thaw(
     for record, members in moves:
         edit.move(members, record)
     edit.hold(targets.covered_modules(table.model, selection), held=False)
+    if index is not None:
+        regions.thaw(edit, table, tensors, index, only=only)
 
 
 def thawable(table: ParamTable, target: "Target | None") -> Selection:
     """The selection to thaw. Integer tensors are refused only if they are named one by one."""
     selection = targets.select(table, target)
     inside = {id(p) for module, _ in selection.modules for _, p in tree.parameters(module)}
-    selection.found = {
-        key: tensor
-        for key, tensor in selection.found.items()
-        if membership.can_train(tensor) or not (target is None or key in inside)
-    }
+    for key in list(selection.found if target is None else inside):
+        if not membership.can_train(selection.found[key]):
+            del selection.found[key]
     if target is None:
         selection.modules += table.holds.layers().items()
     return selection
 
 
-def reset_state(table: ParamTable, edit: Edit, target: "Target | None") -> None:
-    slots = targets.managed(table, targets.select(table, target))
+def reset_state(edit: Edit, table: ParamTable, target: "Target | None") -> None:
+    slots = targets.slots_named(table, target)
     if 0 < len(slots) < len(table):
         table.rule.refuse_if_coupled("reset only some")
     edit.reset(slots)
 
 
-def check_state_choice(state: str) -> None:
-    if state not in STATE_CHOICES:
-        hint = suggest(str(state), STATE_CHOICES)
-        raise InvalidValueError(f"state must be one of {STATE_CHOICES}, not {state!r}.{hint}")
-
-
-def _freeze(table: ParamTable, edit: Edit, slots: Ints, state: str) -> None:
+def _freeze(edit: Edit, table: ParamTable, slots: Ints, state: str) -> None:
+    check_choice("state", state, regions.STATE_CHOICES)
     if not len(slots):
         return
     table.rule.refuse_if_coupled("freeze or thaw")

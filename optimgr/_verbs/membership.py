@@ -1,6 +1,7 @@
 """Adding, removing and moving, and which tensors may be trained at all."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -9,39 +10,37 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import required
 
-from optimgr._columns import split_by
-from optimgr._edit.edit import Edit
+from optimgr._edit import Edit
 from optimgr._errors import InvalidTypeError, InvalidValueError
 from optimgr._schedules import SCHEDULER_KEYS
-from optimgr._table import options as opts
-from optimgr._table.groups import MEMBER_KEYS, Group, GroupRecord
+from optimgr._table import MEMBER_KEYS, Group, ParamTable, options as opts
 from optimgr._table.reconciling import check_initialised, follow_groups, slots_of
-from optimgr._table.table import ParamTable
 from optimgr._verbs import targets
 from optimgr._verbs.placement import GroupRef, Options, Placement
 from optimgr._verbs.targets import Target
 
 
 def add(
-    table: ParamTable, edit: Edit, target: Target, group: GroupRef | None, given: Options
+    edit: Edit, table: ParamTable, target: Target, group: GroupRef | None, given: Options
 ) -> Group | None:
     selection, placement = targets.select(table, target, naming=True), Placement(table)
     new = tensors = selection.tensors
     slots, record = slots_of(table, tensors), placement.for_new(group, given)
     if np.count_nonzero(slots):
-        for key, picked in split_by(table.columns.group[slots]):
-            if key:
-                _check_stays(table, int(slots[picked[0]]), None if group is None else record, given)
+        for present, (slot, *_) in table.by_group(slots):
+            if group is not None and record is not present:
+                raise InvalidValueError(_already_managed(table, slot))
+            opts.check_agrees(table, present, given, partial(_already_managed, table, slot))
         new = list(compress(tensors, (slots == 0).tolist()))
     if not new:
         return table.record_of(int(slots[0])).handle if tensors else None
     table.rule.refuse_if_coupled("take more")
     check_trainable(table, new)
-    take_in(edit, placement, record, new, selection.given)
+    placement.take_in(edit, record, new, selection.given)
     return record.handle
 
 
-def add_param_group(table: ParamTable, edit: Edit, param_group: dict[str, Any]) -> None:
+def add_param_group(edit: Edit, table: ParamTable, param_group: dict[str, Any]) -> None:
     """As torch's: options default to the optimizer's `defaults`, and extra keys are kept."""
     if not isinstance(param_group, dict) or "params" not in param_group:
         raise InvalidTypeError("add_param_group takes a dict with 'params'. See also add().")
@@ -64,25 +63,10 @@ def add_param_group(table: ParamTable, edit: Edit, param_group: dict[str, Any]) 
     placement = Placement(table)
     record = placement.draft(start, param_group.get("name"))
     edit.then(record.move_into, param_group)  # As in torch, the caller's dict becomes the group.
-    take_in(edit, placement, record, tensors, selection.given)
+    placement.take_in(edit, record, tensors, selection.given)
 
 
-def take_in(
-    edit: Edit,
-    placement: Placement,
-    record: GroupRecord,
-    tensors: list[Tensor],
-    names: Mapping[int, str],
-    *,
-    frozen: bool | None = None,
-) -> None:
-    """Open the groups of `placement`, and put checked new tensors in `record`."""
-    placement.let_subclass_prepare(record, tensors)
-    edit.open_groups(placement.drafts)
-    edit.add(tensors, record, names, frozen=frozen)
-
-
-def remove(table: ParamTable, edit: Edit, target: Target) -> None:
+def remove(edit: Edit, table: ParamTable, target: Target) -> None:
     selection = targets.select(table, target)
     if len(slots := targets.managed(table, selection)):
         table.rule.refuse_if_coupled("give any up")
@@ -91,7 +75,7 @@ def remove(table: ParamTable, edit: Edit, target: Target) -> None:
         edit.hold(targets.covered_modules(table.model, selection), held=False)
 
 
-def remove_group(table: ParamTable, edit: Edit, group: GroupRef) -> None:
+def remove_group(edit: Edit, table: ParamTable, group: GroupRef) -> None:
     record = table.groups.find(group)
     table.rule.refuse_if_coupled("give up its group")
     if not slots_of(table, record.params).all():
@@ -101,24 +85,14 @@ def remove_group(table: ParamTable, edit: Edit, group: GroupRef) -> None:
 
 
 def move(
-    table: ParamTable, edit: Edit, target: Target, group: GroupRef | None, given: Options
+    edit: Edit, table: ParamTable, target: Target, group: GroupRef | None, given: Options
 ) -> None:
-    slots, placement = targets.managed(table, targets.select(table, target)), Placement(table)
+    slots, placement = targets.slots_named(table, target), Placement(table)
     if (moves := placement.for_moved(slots, group, given)) and len(slots):
         table.rule.refuse_if_coupled("move any")
         edit.open_groups(placement.drafts)
         for record, members in moves:
             edit.move(members, record)
-
-
-def _check_stays(table: ParamTable, slot: int, asked: GroupRecord | None, given: Options) -> None:
-    record = table.record_of(slot)
-    if asked is not None and asked is not record:
-        raise InvalidValueError(_already_managed(table, slot))
-    try:
-        opts.check_agrees(table, record, given, "")
-    except InvalidValueError as error:
-        raise InvalidValueError(f"{error}{_already_managed(table, slot)}") from None
 
 
 def _already_managed(table: ParamTable, slot: int) -> str:

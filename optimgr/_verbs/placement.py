@@ -8,12 +8,11 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optimgr._columns import Ints, split_by
+from optimgr._columns import Ints
+from optimgr._edit import Edit
 from optimgr._errors import InvalidValueError
 from optimgr._schedules import Share
-from optimgr._table import options as opts
-from optimgr._table.groups import Group, GroupRecord
-from optimgr._table.table import ParamTable
+from optimgr._table import Group, GroupRecord, ParamTable, options as opts
 
 GroupRef: TypeAlias = str | int | Group
 Options: TypeAlias = Mapping[str, Any]
@@ -38,14 +37,12 @@ class Placement:
             return records[0]
         first = opts.starting_options(table, records[0]) if records else self._groups.last_start
         wanted = {**self._own(first or table.optimizer.defaults), **given}
-        rest = {**wanted, "lr": None}
+        rest, steady = {**wanted, "lr": None}, given.keys() - _DRIFTING
         for record in (*records, *self.drafts) if group is None else ():
             # The base rate is the costly part to look up, so it is compared last.
-            if (
-                opts.same({**record.start, "lr": None}, rest)
-                and all(opts.same(given[k], record.options[k]) for k in given.keys() - _DRIFTING)
-                and opts.same(opts.starting_options(table, record), wanted)
-            ):
+            alike = opts.same({**record.start, "lr": None}, rest)
+            alike = alike and all(opts.same(given[key], record.options[key]) for key in steady)
+            if alike and opts.same(opts.starting_options(table, record), wanted):
                 return record
         opts.check_values(table, given, wanted)
         return self.draft(wanted, _name(group))
@@ -64,10 +61,7 @@ class Placement:
             known.first_like(record, lineage[record.position])
         taken = {record.name for record in self._groups.records}
         names = filterfalse(taken.__contains__, (f"{name}.{n}" if n else name for n in count()))
-        parts = (
-            (self._groups.by_key[k], slots[at]) for k, at in split_by(table.columns.group[slots])
-        )
-        for source, members in sorted(parts, key=lambda part: part[0].position):
+        for source, members in sorted(table.by_group(slots), key=lambda part: part[0].position):
             draft, share = self._variant(source, given)
             if (record := known.first_like(draft, share.ancestor)) is draft:
                 draft.options.update({} if name is None else {"name": next(names)})
@@ -83,18 +77,21 @@ class Placement:
         self.drafts[record] = self._table.schedules.share_for(options)
         return record
 
-    def let_subclass_prepare(self, record: GroupRecord, tensors: list[Tensor]) -> None:
-        """Show a new group to an `add_param_group` of the optimizer's own, which may set it up."""
+    def take_in(
+        self, edit: Edit, to: GroupRecord, new: list[Tensor], names: Any, frozen: bool | None = None
+    ) -> None:
+        """Open the drafts and add checked tensors. A subclass may first set their group up."""
         optimizer = self._table.optimizer
-        if record.key or type(optimizer).add_param_group is Optimizer.add_param_group:
-            return
-        members = [("", tensor) for tensor in tensors] if self._groups.named else tensors
-        try:
-            type(optimizer).add_param_group(optimizer, {**record.options, "params": members})
-            record.options.update(optimizer.param_groups[-1], params=[])
-            record.options.pop("param_names", None)
-        finally:
-            del optimizer.param_groups[len(self._groups.records) :]
+        if not to.key and type(optimizer).add_param_group is not Optimizer.add_param_group:
+            members = [("", tensor) for tensor in new] if self._groups.named else new
+            try:
+                type(optimizer).add_param_group(optimizer, {**to.options, "params": members})
+                to.options.update(optimizer.param_groups[-1], params=[])
+                to.options.pop("param_names", None)
+            finally:
+                del optimizer.param_groups[len(self._groups.records) :]
+        edit.open_groups(self.drafts)
+        edit.add(new, to, names, frozen)
 
     def _own(self, options: Options) -> dict[str, Any]:
         return opts.own_options(self._table.optimizer.defaults, options)
@@ -109,7 +106,7 @@ class Placement:
         else:
             record = self._groups.find(group)
         if record is not None:
-            opts.check_agrees(self._table, record, given, _OTHER_GROUP)
+            opts.check_agrees(self._table, record, given, lambda: _OTHER_GROUP)
         return record
 
     def _variant(self, source: GroupRecord, given: Options) -> tuple[GroupRecord, Share]:
@@ -127,8 +124,7 @@ class _Catalogue:
     """Finds the groups that train as a given one does, without comparing it with each."""
 
     def __init__(self, table: ParamTable) -> None:
-        self._table = table
-        self._shelves: dict[Any, list[tuple[GroupRecord, Any]]] = defaultdict(list)
+        self._table, self._shelves = table, defaultdict[Any, list[tuple[GroupRecord, Any]]](list)
 
     def first_like(self, record: GroupRecord, ancestor: int) -> GroupRecord:
         """Among those that it was asked about so far, and `record` itself."""

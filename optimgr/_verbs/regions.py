@@ -1,56 +1,54 @@
 """The verbs that take an index."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from optimgr._edit.edit import Edit
-from optimgr._errors import ConflictError, InvalidValueError, OptimgrError
+from optimgr._edit import Edit
+from optimgr._errors import ConflictError, InvalidValueError, OptimgrError, check_choice
 from optimgr._kernels.layout import Layout, require_memory
-from optimgr._regions.geometry import Region, deepened
-from optimgr._regions.indexing import Index, pick
-from optimgr._state import clocking
-from optimgr._state.conforming import conform
-from optimgr._state.state_store import StateStore
-from optimgr._table.table import ParamTable
-from optimgr._verbs import freezing, targets
-from optimgr._verbs.targets import Selection, Target
+from optimgr._regions import Index, Region, deepened, pick
+from optimgr._state import StateStore, conform
+from optimgr._table import ParamTable
+from optimgr._verbs import targets
 
-Regions = Mapping[int, Region]  # By slot.
+STATE_CHOICES = ("keep", "drop", "offload")
 
 
-def named(table: ParamTable, store: StateStore, target: "Target | None", index: Index) -> Regions:
-    slots = targets.managed(table, targets.select(table, target))
+def _named(table: ParamTable, store: StateStore, target: Any, index: Index) -> dict[int, Region]:
+    slots = targets.slots_named(table, target)
     conform(store, slots, tensors := table.tensors_at(slots), values=False)
     return {s: _region(table, p, index) for s, p in zip(slots.tolist(), tensors, strict=True)}
 
 
-def restrict(table: ParamTable, edit: Edit, regions: Regions) -> None:
-    for slot, region in regions.items():
+def restrict(edit: Edit, table: ParamTable, store: StateStore, target: Any, index: Index) -> None:
+    for slot, region in _named(table, store, target, index).items():
         edit.then(table.restrict, slot, [region])
 
 
-def freeze(table: ParamTable, store: StateStore, edit: Edit, regions: Regions, state: str) -> None:
-    freezing.check_state_choice(state)
+def freeze(
+    edit: Edit, table: ParamTable, store: StateStore, target: Any, index: Index, state: str
+) -> None:
+    check_choice("state", state, STATE_CHOICES)
     if state == "offload":
-        raise InvalidValueError(
-            "Only the state of whole tensors can be offloaded. Leave index out."
-        )
+        raise InvalidValueError("Only whole tensors' state can be offloaded. Leave index out.")
+    regions = _named(table, store, target, index)
     for slot, region in regions.items():
         tensor = table.tensors[slot]
         edit.freeze_cells(tensor, _marked(table.frozen_cells.get(slot), tensor, region, True))
     if state == "drop":
-        reset_state(table, store, edit, regions)
+        reset_state(edit, table, store, map(table.tensors.__getitem__, regions), index)
 
 
-def thaw(table: ParamTable, edit: Edit, selection: Selection, index: Index, *, only: bool) -> None:
-    """Freeze again what thawing the whole selection has thawed outside the region.
+def thaw(edit: Edit, table: ParamTable, tensors: list[Tensor], index: Index, *, only: bool) -> None:
+    """Freeze again what thawing whole tensors has thawed outside the region.
 
     With `only`, and in a tensor that was not training at all, that is everything else.
     """
-    for tensor in selection.tensors:
+    for tensor in tensors:
         slot, region = table.slot_of(tensor), _region(table, tensor, index)
         before = table.frozen_cells.get(slot)
         if only or not (slot and tensor.requires_grad):
@@ -59,17 +57,19 @@ def thaw(table: ParamTable, edit: Edit, selection: Selection, index: Index, *, o
 
 
 @torch.no_grad()
-def reset_state(table: ParamTable, store: StateStore, edit: Edit, regions: Regions) -> None:
-    for slot, region in regions.items():
+def reset_state(
+    edit: Edit, table: ParamTable, store: StateStore, target: Any, index: Index
+) -> None:
+    for slot, region in (regions := _named(table, store, target, index)).items():
         if not region.is_empty and store.peek(slot):
-            entry, clocks = clocking.opened(store, slot, region.depth)
+            entry, clocks = store.open_cells(slot, region.depth)
             held = {key: value for key, value in entry.items() if isinstance(value, Tensor)}
             for value in held.values():
                 require_memory(value)
             edit.bring_back(slot)
             edit.then(store.amend, slot, {k: v.to_dense() for k, v in held.items() if v.is_sparse})
             is_oldest = int(region.read(clocks.ticks).max()) >= int(entry.get("step", 0))
-            edit.then(clocking.restart, store, slot, region, clocks, is_oldest)
+            edit.then(store.restart_cells, slot, region, clocks, is_oldest)
     edit.then(table.mark_regional, list(regions))
 
 
@@ -95,7 +95,7 @@ def blaming(table: ParamTable, tensor: Tensor) -> Iterator[None]:
 
 def _region(table: ParamTable, tensor: Tensor, index: Index) -> Region:
     with blaming(table, tensor):
-        region = pick(index, tensor.shape, tensor.device).region
+        region, _ = pick(index, tensor.shape, tensor.device)
     check_supported(table, tensor, region.depth)
     return region
 

@@ -5,19 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch import nn
 
-from optimgr._columns import Ints, split_by
+from optimgr._columns import split_by
 from optimgr._errors import InvalidValueError
 from optimgr._kernels.layout import Layout
 from optimgr._kernels.routing import Backends
 from optimgr._optimizers.rule import obstacle
 from optimgr._results import BackendShare, CompactionResult, Stats
-from optimgr._state import memory
-from optimgr._state.state_store import StateStore
-from optimgr._table import model as tree
-from optimgr._table import options as opts
-from optimgr._table.groups import GroupRecord
-from optimgr._table.table import ParamTable
+from optimgr._state import StateStore, memory
+from optimgr._table import GroupRecord, ParamTable, model as tree, options as opts
 
 _MOST_ROWS = 20
 
@@ -67,12 +64,9 @@ def summary(table: ParamTable, total: Stats) -> str:
     lines = [
         f"{table.rule.name}: {total.tensors:,} tensors, {total.frozen:,} frozen; "
         f"state {_bytes(total.live_bytes)} in {_bytes(total.reserved_bytes)} reserved",
-        "",
-        *_group_table(table),
+        *("", *_group_table(table), ""),
     ]
-    if table.model is not None:
-        lines += ["", *_module_table(table)]
-    lines.append("")
+    lines += [] if table.model is None else [*_module_table(table, table.model), ""]
     lines += [f"{s.backend} steps {s.tensors:,} tensors ({s.reason})" for s in total.backends]
     if table.frozen_cells:
         lines.append(f"tensors with a frozen region: {len(table.frozen_cells):,}")
@@ -82,36 +76,29 @@ def summary(table: ParamTable, total: Stats) -> str:
 
 
 def _group_table(table: ParamTable) -> list[str]:
-    slots = table.everything()
-    rows: list[tuple[str | int, ...]] = []
-    members = {key: slots[picked] for key, picked in split_by(table.columns.group[slots])}
+    slots, rows, defaults = table.everything(), list[Any](), table.optimizer.defaults
+    members = dict(table.by_group(slots))
     for record in table.groups.records:
-        held = members.get(record.key, slots[:0])
-        options = opts.own_options(table.optimizer.defaults, record.options)
+        held = members.get(record, slots[:0])
         unusual = [
             f"{key}={_short(value)}"
-            for key, value in options.items()
-            if key == "lr" or not opts.same(value, table.optimizer.defaults.get(key))
+            for key, value in opts.own_options(defaults, record.options).items()
+            if key == "lr" or not opts.same(value, defaults.get(key))
         ]
-        counts = len(held), int(table.frozen_now(held).sum()), _values(table, held)
+        kinds, each = np.unique(table.columns.layout[held], return_counts=True)
+        values = np.dot([table.layouts[kind].shape.numel() for kind in kinds], each)
+        counts = len(held), int(table.frozen_now(held).sum()), int(values)
         rows.append((record.name, *counts, " ".join(unusual)))
     return _table(("group", "tensors", "frozen", "values", "options"), rows)
 
 
-def _module_table(table: ParamTable) -> list[str]:
-    assert table.model is not None
+def _module_table(table: ParamTable, model: nn.Module) -> list[str]:
     counts: dict[str, list[int]] = {}
-    for name, tensor in tree.parameters(table.model):
+    for name, tensor in tree.parameters(model):
         column = 2 if not table.slot_of(tensor) else 0 if tensor.requires_grad else 1
         counts.setdefault(name.partition(".")[0], [0, 0, 0])[column] += 1
-    rows: list[tuple[str | int, ...]] = [(name, *row) for name, row in counts.items()]
-    return _table(("in the model", "training", "frozen", "unmanaged"), rows)
-
-
-def _values(table: ParamTable, slots: Ints) -> int:
-    kinds, counts = np.unique(table.columns.layout[slots], return_counts=True)
-    sizes = [table.layouts[kind].shape.numel() for kind in kinds]
-    return int(np.dot(sizes, counts))
+    header = "in the model", "training", "frozen", "unmanaged"
+    return _table(header, [(name, *row) for name, row in counts.items()])
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str | int]]) -> list[str]:
@@ -140,9 +127,6 @@ def _short(value: Any) -> str:
     return f"{value!s:.20}"
 
 
-def _bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} GiB"
+def _bytes(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 3)
+    return f"{count / 1024**power:.1f} {' KMG'[power]}iB" if power else f"{count} B"

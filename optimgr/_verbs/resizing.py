@@ -7,31 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from optimgr._edit import storage
-from optimgr._edit.edit import Edit
-from optimgr._edit.storage import check_writable, resize_in_place
+from optimgr._edit import Edit, check_writable, resize_in_place, storage
 from optimgr._errors import InvalidTypeError, InvalidValueError, OutOfRangeError, warn
 from optimgr._native.modules import own_parameters
-from optimgr._regions.indexing import positions_along
-from optimgr._state.conforming import conform
-from optimgr._state.param_state import ParamState, Splice
-from optimgr._state.state_store import StateStore
-from optimgr._table import model as tree
-from optimgr._table.table import ParamTable
+from optimgr._regions import positions_along
+from optimgr._state import ParamState, Splice, StateStore, conform
+from optimgr._table import ParamTable, model as tree
 from optimgr._verbs import regions, targets
 from optimgr._verbs.targets import Selection, Target
 
+_Splices = dict[int, Splice]  # By slot.
+
 
 def grow(
-    table: ParamTable,
-    store: StateStore,
-    edit: Edit,
-    target: Target,
-    values: Tensor,
-    dim: int,
-    state_from: Any,
+    edit: Edit, table: ParamTable, store: StateStore, p: Any, values: Any, dim: int, state_from: Any
 ) -> None:
-    selection = targets.select(table, target)
+    selection = targets.select(table, p)
     slots = targets.managed(table, selection).tolist()
     if len(selection.found) != 1:
         raise InvalidValueError(f"grow takes one parameter, not {len(selection.found)}.")
@@ -50,11 +41,11 @@ def grow(
             f"state_from picks {len(parents)} slices of {name()} for {values.shape[dim]} new ones."
         )
     splice = Splice(dim, tensor.shape[dim], added=values.shape[dim], parents=parents)
-    _resize(table, store, edit, selection, {slots[0]: splice}, values.to_dense())
+    _resize(edit, table, store, selection, {slots[0]: splice}, values.to_dense())
 
 
 def prune(
-    table: ParamTable, store: StateStore, edit: Edit, target: Target, keep: Any, dim: int
+    edit: Edit, table: ParamTable, store: StateStore, target: Target, keep: Any, dim: int
 ) -> None:
     selection = targets.select(table, target)
     slots, splices, picked = targets.managed(table, selection), {}, {}
@@ -62,9 +53,15 @@ def prune(
         tensor = table.tensors[slot]
         along = checked_dim(table, tensor, dim)
         if (size := tensor.shape[along]) not in picked:
-            picked[size] = _each_once(table, tensor, keep, positions(table, tensor, along, keep))
+            picked[size] = kept = positions(table, tensor, along, keep)
+            # A count, or a mask of zeros and ones, may have been passed for indices.
+            if isinstance(keep, int | None) or (len(kept) and kept.bincount().max() > 1):
+                raise InvalidValueError(
+                    f"To prune {table.describe(tensor)}, keep must be a boolean mask or distinct "
+                    "indices. To copy slices, call grow() with state_from."
+                )
         splices[slot] = Splice(along, size, kept=picked[size])
-    _resize(table, store, edit, selection, splices, 0)
+    _resize(edit, table, store, selection, splices, 0)
     statistics = {b for layer in _owners(table, selection, splices) for b in layer.buffers(False)}
     if skipped := [p for p in selection.tensors if not (table.slot_of(p) or p in statistics)]:
         edit.then(
@@ -74,22 +71,11 @@ def prune(
         )
 
 
-def _each_once(table: ParamTable, tensor: Tensor, keep: Any, kept: Tensor) -> Tensor:
-    """Refuse a count, or a mask of zeros and ones, that was passed for indices."""
-    if isinstance(keep, int | None) or (len(kept) and kept.bincount().max() > 1):
-        raise InvalidValueError(
-            f"To prune {table.describe(tensor)}, keep must be a boolean mask or distinct "
-            "indices. To copy slices, call grow() with state_from."
-        )
-    return kept
-
-
 def checked_dim(table: ParamTable, tensor: Tensor, dim: int) -> int:
     if not isinstance(dim, int) or not -tensor.ndim <= dim < tensor.ndim:
-        what = table.describe(tensor)
         raise OutOfRangeError(
-            f"There is no dimension {dim!r} in {what}, which has {tensor.ndim}. Name only the "
-            "tensors that have it."
+            f"There is no dimension {dim!r} in {table.describe(tensor)}, which has {tensor.ndim}. "
+            "Name only the tensors that have it."
         )
     return dim % tensor.ndim
 
@@ -115,12 +101,7 @@ def to_splice(table: ParamTable, store: StateStore, slot: int, splice: Splice) -
 @torch.inference_mode(False)
 @torch.no_grad()
 def _resize(
-    table: ParamTable,
-    store: StateStore,
-    edit: Edit,
-    selection: Selection,
-    splices: dict[int, Splice],
-    fill: Any,
+    edit: Edit, table: ParamTable, store: StateStore, named: Selection, splices: _Splices, fill: Any
 ) -> None:
     for slot, splice in splices.items():
         check_writable(tensor := table.tensors[slot], table.describe, resizing=True)
@@ -128,7 +109,7 @@ def _resize(
         state = before.spliced(splice, tensor, table.options_of(slot), table.rule)
         pending = before.pending and before.pending.spliced(splice, tensor, values)
         edit.put(slot, attrs.evolve(state, pending=pending), values)
-    for layer, splice in _owners(table, selection, splices).items():
+    for layer, splice in _owners(table, named, splices).items():
         for buffer, values in storage.spliced_statistics(layer, splice):
             check_writable(buffer, table.describe, resizing=True)
             edit.then(resize_in_place, buffer, values)
@@ -136,14 +117,9 @@ def _resize(
         edit.then(storage.move_padding, layer, splice)
 
 
-def _owners(
-    table: ParamTable, selection: Selection, splices: dict[int, Splice]
-) -> dict[nn.Module, Splice]:
+def _owners(table: ParamTable, selection: Selection, splices: _Splices) -> dict[nn.Module, Splice]:
     """The layers whose weight is being resized. A layer goes by its weight, never by its bias."""
     roots = (table.model, *(module for module, _ in selection.modules))
-    return {
-        layer: splices[slot]
-        for root in roots
-        for _, layer in (() if root is None else tree.modules(root))
-        if (slot := table.slot_of(own_parameters(layer).get("weight"))) in splices
-    }
+    layers = (layer for root in roots for _, layer in tree.modules(root))
+    slots = {layer: table.slot_of(own_parameters(layer).get("weight")) for layer in layers}
+    return {layer: splices[slot] for layer, slot in slots.items() if slot in splices}

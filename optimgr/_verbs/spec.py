@@ -7,8 +7,10 @@ from typing import Any, TypeVar, cast
 
 import attrs
 
-from optimgr._edit.catching_up import catch_up
-from optimgr._native.tracing import never_compiled
+from optimgr._native.tensors import never_compiled
+from optimgr._state import catch_up
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Effect(enum.IntEnum):
@@ -36,9 +38,6 @@ class VerbSpec:
 
 
 VERBS: dict[str, VerbSpec] = {}  # Filled in as the manager declares them.
-
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def verb(effect: Effect, *, ordered: bool, in_plans: bool) -> Callable[[F], F]:

@@ -2,9 +2,9 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain, islice
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import attrs
 from torch import Tensor, nn
@@ -12,13 +12,12 @@ from torch import Tensor, nn
 from optimgr._columns import Ints
 from optimgr._errors import InvalidTypeError, InvalidValueError, UnknownNameError, suggest
 from optimgr._native.modules import peel
-from optimgr._table import model as tree
-from optimgr._table.groups import Group
-from optimgr._table.reconciling import slots_of
-from optimgr._table.table import ParamTable
+from optimgr._table import Group, ParamTable, model as tree, slots_of
 
 Target: TypeAlias = "Tensor | nn.Module | Group | str | Iterable[Target]"
 
+_Parents = dict[nn.Module, nn.Module | None]
+_PAIR = str, Tensor
 _MOST_NAMES_COMPARED = 20_000  # For a suggestion; each takes some microseconds.
 
 
@@ -40,12 +39,11 @@ def select(table: ParamTable, target: "Target | None", *, naming: bool = False) 
     """With `naming`, a lone `(name, tensor)` is a named tensor, and not two targets."""
     selection = Selection()
     if target is None:
-        for record in table.groups.records:
-            _spell(selection, record.params)
-    elif isinstance(target, tuple) and not naming:
-        _collect(table, selection, list(target))
+        _spell(selection, chain.from_iterable(record.params for record in table.groups.records))
     else:
-        _collect(table, selection, target)
+        _collect(
+            table, selection, [*target] if isinstance(target, tuple) and not naming else target
+        )
     return selection
 
 
@@ -64,7 +62,11 @@ def managed(table: ParamTable, selection: Selection) -> Ints:
     return slots
 
 
-def is_managed(table: ParamTable, target: object) -> bool:
+def slots_named(table: ParamTable, target: "Target | None") -> Ints:
+    return managed(table, select(table, target))
+
+
+def names_only_managed(table: ParamTable, target: object) -> bool:
     if not isinstance(target, str | nn.Module):
         return bool(table.slot_of(target))
     try:
@@ -74,36 +76,24 @@ def is_managed(table: ParamTable, target: object) -> bool:
     return len(slots) > 0 and bool(slots.all())
 
 
-def covered_modules(
-    model: nn.Module | None, selection: Selection
-) -> dict[nn.Module, nn.Module | None]:
+def covered_modules(model: nn.Module | None, selection: Selection) -> _Parents:
     """Each module, with its parent, inside one that is named or has all its parameters spelt."""
-    covered: dict[nn.Module, nn.Module | None] = {}
-    for root, parent in (*selection.modules, *_spelt_out(model, selection)):
+    roots, spelled, covered = list(selection.modules), selection.spelled, _Parents()
+    if model is not None and spelled:
+        paths = [path for path in spelled.values() if path is not None]
+        if len(paths) < len(spelled):
+            paths = [path for path, p in tree.parameters(model) if id(p) in spelled]
+        for path in sorted({p[: dot.start()] for p in paths for dot in re.finditer(r"^|\.", p)}):
+            if all(id(p) in spelled for _, p in tree.parameters(_module_at(model, path))):
+                roots.append((_module_at(model, path), _parent_of(model, path)))
+    for root, parent in roots:
         covered.setdefault(root, parent)
         covered.update(tree.parents_within(root))
     return covered
 
 
-def _spelt_out(
-    model: nn.Module | None, selection: Selection
-) -> Iterator[tuple[nn.Module, nn.Module | None]]:
-    if model is None or not selection.spelled:
-        return
-    paths = [path for path in selection.spelled.values() if path is not None]
-    if len(paths) < len(selection.spelled):
-        paths = [path for path, p in tree.parameters(model) if id(p) in selection.spelled]
-    ancestors = {path[: dot.start()] for path in paths for dot in re.finditer(r"^|\.", path)}
-    for path in sorted(ancestors):
-        module = _module_at(model, path)
-        if all(id(tensor) in selection.spelled for _, tensor in tree.parameters(module)):
-            yield module, _parent_of(model, path)
-
-
 def _module_at(model: nn.Module, path: str) -> nn.Module:
-    module = tree.look_up(model, path) if path else peel(model)
-    assert isinstance(module, nn.Module)
-    return module
+    return cast(nn.Module, tree.look_up(model, path) if path else peel(model))
 
 
 def _parent_of(model: nn.Module, path: str) -> nn.Module | None:
@@ -123,7 +113,7 @@ def _collect(table: ParamTable, selection: Selection, target: Any) -> None:
     elif isinstance(target, Mapping):
         for name, item in target.items():
             _collect_named(selection, name, item)
-    elif isinstance(target, tuple) and _is_pair(target):
+    elif isinstance(target, tuple) and len(target) == 2 and all(map(isinstance, target, _PAIR)):
         _collect_named(selection, *target)
     elif isinstance(target, Iterable) and not isinstance(target, bytes):
         for item in target:
@@ -136,10 +126,6 @@ def _collect(table: ParamTable, selection: Selection, target: Any) -> None:
             "A target is a tensor, a module, a Group, a string or an iterable of these, "
             f"not {type(target).__name__}."
         )
-
-
-def _is_pair(item: tuple[Any, ...]) -> bool:
-    return len(item) == 2 and isinstance(item[0], str) and isinstance(item[1], Tensor)
 
 
 def _collect_module(selection: Selection, module: nn.Module, parent: nn.Module | None) -> None:
@@ -209,14 +195,14 @@ def _collect_pattern(table: ParamTable, selection: Selection, pattern: str) -> N
     _spell(selection, map(outside.__getitem__, others))
 
 
-def _items_in(root: nn.Module, path: str) -> dict[str, Tensor | nn.Module]:
+def _items_in(root: nn.Module | None, path: str) -> dict[str, Tensor | nn.Module]:
     below = islice(tree.modules(root, path), 1, None)
     return {**dict(below), **dict(tree.parameters(root, path))}
 
 
 def _all_names(table: ParamTable) -> tuple[dict[str, Tensor | nn.Module], dict[str, Tensor]]:
     """What is in the model, and the managed tensors that are not."""
-    items = {} if table.model is None else _items_in(table.model, "")
+    items = _items_in(table.model, "")
     inside, slots = set(map(id, items.values())), table.everything().tolist()
     outside = (slot for slot in slots if id(table.tensors[slot]) not in inside)
     return items, {table.fallback_name(slot): table.tensors[slot] for slot in outside}

@@ -36,11 +36,7 @@ class OptimizerManagerCallback(Callback):
     Schedulers are attached. A checkpoint restores groups, freezing, state and resized shapes. A
     further `fit` gets new optimizers from Lightning, so without a checkpoint the plan starts over.
 
-    Args:
-        plan: The entries, as plain data.
-        backend: Passed to each `OptimizerManager`, if given.
-        track_grads: Passed to each `OptimizerManager`, if given.
-        auto_compact: Passed to each `OptimizerManager`, if given.
+    `backend`, `track_grads` and `auto_compact` are passed to each `OptimizerManager`, if given.
     """
 
     def __init__(
@@ -91,7 +87,7 @@ class OptimizerManagerCallback(Callback):
             self._plateaus = Plateaus()
             # First, so that every other callback finds the managers in place and the plan current.
             trainer.callbacks = [self, *(c for c in trainer.callbacks if c is not self)]  # type: ignore[attr-defined]
-        self._shape_hook = _takeover.expect_resized_weights(pl_module)
+        self._shape_hook = pl_module.register_load_state_dict_pre_hook(_takeover.expect_resized)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._remove_shape_hook()
@@ -110,9 +106,7 @@ class OptimizerManagerCallback(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._end(trainer)
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: Any) -> None:
         self._end(trainer)
 
     # Training
@@ -127,9 +121,7 @@ class OptimizerManagerCallback(Callback):
         # Epochs too: after a resume from an epoch's last batch, the next starts without its hook.
         self._run_what_is_due(trainer)
 
-    def on_before_backward(
-        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
-    ) -> None:
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
         wrapper = trainer.strategy.model
         if isinstance(wrapper, DistributedDataParallel) and not pl_module.automatic_optimization:
             Replica.of(wrapper).before_own_backward(loss)

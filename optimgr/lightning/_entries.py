@@ -8,14 +8,8 @@ from typing import Any
 
 import attrs
 
-from optimgr._errors import (
-    InvalidTypeError,
-    InvalidValueError,
-    OptimgrError,
-    OutOfRangeError,
-    UnknownOptionError,
-    suggest,
-)
+from optimgr import _errors as errors
+from optimgr._errors import InvalidTypeError, InvalidValueError, OptimgrError, suggest
 from optimgr._manager import OptimizerManager
 from optimgr._verbs import spec
 
@@ -54,9 +48,9 @@ class Entry:
         found = f"configure_optimizers returned {len(managers)} optimizer(s)"
         if self.optimizer is None and len(managers) > 1:
             raise InvalidValueError(f"{found}. Say which is meant, as in 'optimizer': 0.")
-        if (position := self.optimizer or 0) >= len(managers):
-            raise OutOfRangeError(f"There is no optimizer {position}: {found}, counted from 0.")
-        return managers[position]
+        if (at := self.optimizer or 0) >= len(managers):
+            raise errors.OutOfRangeError(f"There is no optimizer {at}: {found}, counted from 0.")
+        return managers[at]
 
 
 def read_entries(plan: object) -> list[Entry]:
@@ -93,9 +87,8 @@ def _read(position: int, written: object) -> Entry:
 def _one_of(choices: tuple[str, ...], written: Mapping[str, Any]) -> str:
     present = [key for key in written if key in choices]
     if len(present) > 1:
-        raise InvalidValueError(
-            f"It has both {present[0]!r} and {present[1]!r}. Give each an entry of its own."
-        )
+        both = f"{present[0]!r} and {present[1]!r}"
+        raise InvalidValueError(f"It has both {both}. Give each an entry of its own.")
     if not present:
         hints = (suggest(key.lower().replace("unfreeze", "thaw"), choices) for key in written)
         hint = next(filter(None, hints), "")
@@ -132,9 +125,8 @@ def _keyword(verb: str, key: str, written: object) -> Any:
         return written
     if key in parameters or "options" not in parameters:
         takes = f" It takes {', '.join(own)}." if own else ""
-        raise UnknownOptionError(
-            f"{verb} has no keyword {key!r}.{suggest(key, [*own, 'optimizer']) or takes}"
-        )
+        hint = suggest(key, [*own, "optimizer"]) or takes
+        raise errors.UnknownOptionError(f"{verb} has no keyword {key!r}.{hint}")
     return tuple(map(_number, written)) if isinstance(written, list | tuple) else _number(written)
 
 

@@ -1,8 +1,4 @@
-"""Keeping normalisation layers right when a validation hook freezes or thaws them.
-
-Lightning notes each module's `training` before validation and assigns it back afterwards. That
-would wake a layer that was frozen in between, and leave one that was thawed in eval mode for good.
-"""
+"""Keeping held layers in the right mode, which Lightning undoes after validation."""
 
 from collections.abc import Iterable
 
@@ -15,13 +11,14 @@ Held = dict[nn.Module, nn.Module | None]
 
 def held_layers(managers: Iterable[OptimizerManager]) -> Held:
     """Each held layer with its parent."""
-    return {
-        layer: up for manager in managers for layer, up in manager._table.holds.layers().items()
-    }
+    return {layer: up for each in managers for layer, up in each._table.holds.layers().items()}
 
 
 def mend(before: Held, after: Held) -> None:
-    """Put each layer whose hold began or ended during validation in the mode of its parent."""
+    """Put each layer whose hold began or ended during validation in the mode of its parent.
+
+    Lightning assigns back the `training` that it had before, which would wake one that was frozen.
+    """
     for layer, parent in (before | after).items():
         if (layer in before) != (layer in after):
             layer.train(parent is None or parent.training)

@@ -1,11 +1,11 @@
 """Which entries of a plan have run, and which are due."""
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from lightning.pytorch import Trainer
 
+from optimgr._errors import warn
 from optimgr._manager import OptimizerManager
 from optimgr.lightning._entries import Entry, read_entries
 
@@ -31,11 +31,9 @@ class Plan:
             else:
                 self.pending.append(entry)
         if vanished := list(unmatched.elements()):
-            warnings.warn(
+            warn(
                 f"The plan no longer has {', '.join(vanished)}, which ran before the checkpoint "
-                "and stays in effect. An edited entry counts as a new one, and runs if it is due.",
-                UserWarning,
-                stacklevel=2,
+                "and stays in effect. An edited entry counts as a new one, and runs if it is due."
             )
 
     def due(self, trainer: Trainer) -> list[Entry]:

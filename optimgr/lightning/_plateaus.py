@@ -1,8 +1,4 @@
-"""Making up the step of plateau schedulers that Lightning leaves out after a resume.
-
-They are stepped at the very end of an epoch, after its checkpoint is saved. A resumed trainer has
-no metrics, so it skips that step, and also the one that ends an epoch resumed in the middle.
-"""
+"""Making up for the step of plateau schedulers that Lightning leaves out on a resume."""
 
 import attrs
 from lightning.pytorch import Trainer
@@ -11,7 +7,11 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 
 @attrs.define
 class Plateaus:
-    """Plain data, for the checkpoint."""
+    """Plateau schedulers step at the very end of an epoch, after its checkpoint is saved.
+
+    A resumed trainer has no metrics, so it skips that step, and also the one that ends an epoch
+    resumed in the middle. This is plain data, for the checkpoint.
+    """
 
     ended_epoch: int | None = None  # One whose plateau step may be outstanding.
     steps_before: int = 0  # How often Lightning had stepped any scheduler when that epoch ended.

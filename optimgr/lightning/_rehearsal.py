@@ -19,19 +19,16 @@ from optimgr._errors import OptimgrError
 from optimgr._manager import OptimizerManager
 from optimgr._native.modules import bare_module, children, own_parameters, peel
 from optimgr._optimizers.known import register_optimizer
-from optimgr._table import options as opts
-from optimgr._table.table import ParamTable
+from optimgr._table import ParamTable, options as opts
 from optimgr.lightning._entries import CLOCKS, Entry
 from optimgr.lightning._plan import clocks_of
 
 
-def rehearse(
-    entries: Sequence[Entry], managers: Sequence[OptimizerManager], trainer: Trainer
-) -> None:
+def rehearse(entries: list[Entry], managers: Sequence[OptimizerManager], trainer: Trainer) -> None:
     """Raise what `entries` would raise when they fall due. Nothing real changes."""
     if not entries:
         return
-    copies, queues = blank_copies(managers), _queues(entries, trainer)
+    copies, queues = list(map(_Copier().manager, managers)), _queues(entries, trainer)
     while queues := sorted(filter(None, queues), key=lambda queue: queue[0].position):
         _advance_one(queues, copies)
 
@@ -73,11 +70,6 @@ def _steps_per_epoch(trainer: Trainer) -> int | None:
     return length if 0 <= trainer.global_step - trainer.current_epoch * length <= length else None
 
 
-def blank_copies(managers: Sequence[OptimizerManager]) -> list[OptimizerManager]:
-    copier = _Copier()
-    return [copier.manager(manager) for manager in managers]
-
-
 class _Copier:
     """Copies each tensor and module once, so that what is shared stays shared."""
 
@@ -107,17 +99,13 @@ class _Copier:
         optimizer = cls.__new__(cls)
         Optimizer.__init__(optimizer, [{"params": []}], dict(defaults))
         optimizer.param_groups = [
-            {
-                **opts.own_options(defaults, group),
-                "params": list(map(self._tensor, group["params"])),
-            }
+            opts.own_options(defaults, group) | {"params": list(map(self._tensor, group["params"]))}
             for group in table.optimizer.param_groups
         ]
         return optimizer
 
     def _module(self, module: nn.Module) -> nn.Module:
-        module = peel(module)
-        if module not in self._modules:
+        if (module := peel(module)) not in self._modules:
             tensors: dict[str, nn.Parameter | None] = {}
             inside: dict[str, nn.Module | None] = {}
             self._modules[module] = bare_module(tensors, inside)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.hooks import RemovableHandle
 
 from optimgr._checkpoint.shapes import match_shapes
 from optimgr._distributed.ddp.replica import Replica
@@ -67,15 +66,9 @@ class Takeover:
     _flags: dict[Tensor, bool]  # The first `requires_grad`; after `finish`, only where it changed.
 
     @classmethod
-    def begin(
-        cls, trainer: Trainer, module: LightningModule, options: Mapping[str, Any]
-    ) -> "Takeover":
-        managers = tuple(
-            _manage(optimizer, trainer, module, options)
-            for optimizer in trainer.optimizers
-            if not isinstance(optimizer, _MockOptimizer)
-        )
-        if managers:
+    def begin(cls, trainer: Trainer, module: LightningModule, options: Any) -> "Takeover":
+        real = [each for each in trainer.optimizers if not isinstance(each, _MockOptimizer)]
+        if managers := tuple(_manage(optimizer, trainer, module, options) for optimizer in real):
             # Only assigning the whole list renews the proxies that Lightning steps.
             trainer.strategy.optimizers = list(managers)
         flags: dict[Tensor, bool] = {p: p.requires_grad for p in module.parameters()}
@@ -119,13 +112,7 @@ def _manage(
     return manager
 
 
-def expect_resized_weights(module: LightningModule) -> RemovableHandle:
-    """Weights load before any callback sees the checkpoint, so it takes a hook on the module."""
-    handle: RemovableHandle = module.register_load_state_dict_pre_hook(_match_shapes)
-    return handle
-
-
-def _match_shapes(module: LightningModule, weights: Mapping[str, Any], *_: Any) -> None:
-    # Weights that the user's own code loads keep torch's check of their shapes.
+def expect_resized(module: LightningModule, weights: Mapping[str, Any], *_: Any) -> None:
+    """Weights load before any callback sees them. The user's own loads keep torch's check."""
     if module._trainer is not None and module._trainer.ckpt_path is not None:
         match_shapes(module, weights)

@@ -27,7 +27,7 @@ def test_churn_is_the_default_and_fits_80_columns(capsys, monkeypatch):
 
 def test_all_plans_every_workload():
     plan = arguments.plan(["bench", "all", *flags()])
-    assert {workload.name for workload, _ in plan.runs} | set(plan.skipped) == set(WORKLOADS)
+    assert {workload.name for workload, _ in plan.runs} == set(WORKLOADS)
 
 
 def test_json_and_plot_are_written(tmp_path):

@@ -15,7 +15,7 @@ from optimgr._bench.agreement import Comparison, MismatchError, verify
 from optimgr._bench.race import race
 from optimgr._bench.settings import Settings
 from optimgr._bench.workload import Role
-from optimgr._bench.workloads import WORKLOADS, resize, rows, shapes
+from optimgr._bench.workloads import WORKLOADS, dense, resize, rows
 from tests.bench.tiny import TINY, flags
 
 IN_PROCESS = [name for name in WORKLOADS if name != "memory"]
@@ -97,7 +97,6 @@ def test_absent_optional_peer_is_reported(name, module, constant, peer, monkeypa
     assert peer not in [lap.name for lap in result.laps]
 
 
-@pytest.mark.skipif(WORKLOADS["memory"].obstacle() is not None, reason="needs /proc")
 def test_memory_counts_what_stock_allocates_in_cpp():
     result = run("memory", tensors=5_000)
     *_, stock = result.figures
@@ -106,7 +105,7 @@ def test_memory_counts_what_stock_allocates_in_cpp():
 
 @pytest.mark.parametrize(
     ("model", "tensors", "values"),
-    [(shapes.distilgpt2, 76, 81_912_576), (shapes.resnet18, 62, 11_689_512)],
+    [(dense.distilgpt2, 76, 81_912_576), (dense.resnet18, 62, 11_689_512)],
 )
 def test_shapes_are_those_of_the_real_models(model, tensors, values):
     sizes = [math.prod(shape) for shape in model()]

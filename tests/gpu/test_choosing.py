@@ -9,8 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from optimgr import OptimgrError, OptimizerManager
 from optimgr._kernels import routing
-from optimgr._kernels.gpu import backend as gpu
-from optimgr._kernels.gpu import rules, transfer
+from optimgr._kernels.gpu import backend as gpu, rules, transfer
 from optimgr._kernels.routing import Backends
 from optimgr._kernels.tables import Lane
 from optimgr._native.symbols import dlpack_describer
@@ -25,8 +24,7 @@ CUDA = Lane(torch.device("cuda:0"), torch.float32)
 @pytest.fixture
 def _unchecked(monkeypatch):
     """As in a process whose kernels have not checked themselves yet."""
-    for name in ("_vouch_for_step", "_vouch_for_copy"):
-        monkeypatch.setattr(gpu, name, getattr(gpu, name).__wrapped__)
+    monkeypatch.setattr(gpu, "_vouch", gpu._vouch.__wrapped__)
 
 
 def no_compiler(monkeypatch):

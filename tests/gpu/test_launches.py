@@ -7,8 +7,7 @@ from torch import nn, optim
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimgr._arena import chunks
-from optimgr._kernels.gpu import backend as gpu
-from optimgr._kernels.gpu import uploads
+from optimgr._kernels.gpu import backend
 from tests.gpu.cases import managed, params_on
 from tests.oracle import give_gradients
 
@@ -28,8 +27,8 @@ class Counting(TorchDispatchMode):
 @pytest.fixture
 def sent(monkeypatch):
     """The shape of each array that goes to the device."""
-    shapes, staged = [], uploads._staged
-    monkeypatch.setattr(uploads, "_staged", lambda a, to: shapes.append(a.shape) or staged(a, to))
+    shapes, staged = [], backend._staged
+    monkeypatch.setattr(backend, "_staged", lambda a, to: shapes.append(a.shape) or staged(a, to))
     return shapes
 
 
@@ -52,7 +51,7 @@ def test_the_count_is_the_same_for_100_tensors_and_10_000(device, monkeypatch):
             param.grad = torch.ones_like(param)
         with monkeypatch.context() as patch:
             # Interpreting 10,000 programs would take minutes.
-            patch.setattr(gpu, "launch", lambda *args: launches.append(args))
+            patch.setattr(backend, "launch", lambda *args: launches.append(args))
             for call in (manager.step, manager.step, manager.compact):
                 if call == manager.compact:
                     manager.remove(params[::2])
@@ -101,15 +100,15 @@ def test_only_what_changed_is_uploaded(device, sent):
 
 
 def test_a_mirror_always_equals_its_table(device):
-    mirrors, rng = uploads.Mirrors(device), np.random.default_rng(0)
+    mirrors, rng = backend.Mirrors(device), np.random.default_rng(0)
     for _ in range(100):
         table = (rng.random((5, rng.integers(1, 8))) < 0.1).astype(np.int64)
         assert mirrors.of(table).tolist() == table.tolist()
 
 
 def test_a_table_is_not_shared_between_streams(device, monkeypatch):
-    mirrors, table = uploads.Mirrors(device), np.ones((2, 2), np.int64)
+    mirrors, table = backend.Mirrors(device), np.ones((2, 2), np.int64)
     first = mirrors.of(table)
     assert mirrors.of(table) is first
-    monkeypatch.setattr(uploads, "_current_stream", lambda device: -1)
+    monkeypatch.setattr(backend, "_current_stream", lambda device: -1)
     assert mirrors.of(table) is not first

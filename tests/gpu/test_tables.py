@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from optimgr._kernels.gpu import backend as gpu
-from optimgr._kernels.gpu import step
+from optimgr._kernels.gpu import backend as gpu, step
 from optimgr._kernels.tables import CLOCK, COUNT, FIELDS, REPEAT, STATE, Lane, Transfer
 from optimgr._optimizers.known import rule_for
 from tests.gpu.cases import OPTIONS

@@ -13,7 +13,8 @@ from torch import optim
 from optimgr import OptimizerManager
 from optimgr._kernels.cpu import backend, team
 from optimgr._native import objects, symbols
-from optimgr._table import probing
+from optimgr._table import layouts
+from optimgr._table.table import Slots
 from tests.operations.support import refused, run_python, threads
 from tests.oracle import assert_trained_alike, give_gradients, make_params, train, twins_of
 
@@ -162,8 +163,8 @@ def test_without_the_dlpack_probe_layouts_are_still_checked(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", None, raising=False)
     assert symbols.dlpack_describer() == 0
     monkeypatch.setattr(objects, "ARE_READABLE", False)
-    monkeypatch.setattr(probing, "load", functools.cache(probing.load.__wrapped__))
-    assert probing.load() is None
+    monkeypatch.setattr(layouts, "load_probe", functools.cache(layouts.load_probe.__wrapped__))
+    assert layouts.load_probe(Slots().rows.dtype) is None
     manager, params, stock, twins = paired()
     check(manager, params, stock, twins)
     params[1].data = params[1].data.t().contiguous().t()

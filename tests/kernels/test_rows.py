@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from optimgr._kernels import reference, rows, tables
+from optimgr._kernels import reference, tables
 from optimgr._kernels.cpu import backend
 from optimgr._kernels.tables import Lane
 from optimgr._optimizers import known
@@ -25,7 +25,7 @@ def test_gathering_equals_indexing(dtype, cell, count):
     table = torch.randn(50, *cell, dtype=dtype, generator=generator)[7:]
     picked = torch.randint(len(table), (count,), generator=generator)
     with threads(2):
-        assert torch.equal(rows.gathered(table, picked), table[picked])
+        assert torch.equal(reference.gathered(table, picked), table[picked])
 
 
 @pytest.mark.parametrize("limit", [1, 5, 4097, 1 << 40, 1 << 62])
@@ -34,23 +34,23 @@ def test_sums_are_the_same_with_and_without_kernels(dtype, limit, count, monkeyp
     chance = np.random.default_rng(0)
     picked = torch.from_numpy(chance.choice(chance.integers(limit, size=count), count))
     values = torch.from_numpy(chance.normal(size=(count, 3))).to(dtype)
-    distinct, sums = rows.summed(picked, values, limit)
+    distinct, sums = reference.summed(picked, values, limit)
     assert torch.equal(distinct, picked.unique())
     assert sums.data_ptr() != values.data_ptr()
-    monkeypatch.setattr(rows, "tuned", {})
-    assert all(map(torch.equal, (distinct, sums), rows.summed(picked, values, limit)))
+    monkeypatch.setattr(reference, "tuned", {})
+    assert all(map(torch.equal, (distinct, sums), reference.summed(picked, values, limit)))
 
 
 def test_views_that_raw_memory_would_misread_go_through_torch(dtype):
     table, picked = torch.randn(6, 4, dtype=dtype), torch.tensor([3, 0, 3, 1, 2, 2])
     for view in table.t(), table[:1].expand(6, 4), torch._neg_view(table):
-        assert torch.equal(rows.gathered(view, picked[::2]), view[picked[::2]])
-        assert torch.equal(rows.gathered(view, picked), view[picked])
+        assert torch.equal(reference.gathered(view, picked[::2]), view[picked[::2]])
+        assert torch.equal(reference.gathered(view, picked), view[picked])
 
 
 def test_a_tracer_sees_the_gathering(dtype):
     table, picked = torch.randn(6, 4, dtype=dtype), torch.tensor([3, 0])
-    traced = make_fx(lambda table, picked: rows.gathered(table, picked))(table, picked)
+    traced = make_fx(lambda table, picked: reference.gathered(table, picked))(table, picked)
     assert torch.equal(traced(table, picked + 1), table[picked + 1])
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn, optim
 
 from optimgr import OptimizerManager
+from optimgr._optimizers import known
 from tests.operations.support import threads
 from tests.oracle import assert_same, assert_trained_alike, make_params, twins_of
 
@@ -144,3 +145,8 @@ def test_a_step_writes_nothing_beside_a_parameter():
     params = [nn.Parameter(memory[1:34]), nn.Parameter(memory[35:70_036])]
     run(OptimizerManager(optim.AdamW(params)), params, 1)
     assert memory.count_nonzero() == sum(p.count_nonzero() for p in params) == 70_034
+
+
+def test_no_two_kernels_have_one_record_since_it_selects_the_arithmetic():
+    kernels = {rule.kernel for rule in known._RULES.values()} - {None}
+    assert len({kernel.record for kernel in kernels}) == len(kernels) >= 4

@@ -6,7 +6,7 @@ from torch import optim
 
 from optimgr import OptimizerManager
 from optimgr._optimizers.known import register_optimizer
-from optimgr._state import gathering
+from optimgr._state import packing
 from tests.operations.support import every_optimizer, state_of
 from tests.oracle import assert_same, assert_trained_alike, make_params, train, twins_of
 
@@ -88,7 +88,7 @@ def test_a_failed_allocation_loses_nothing(monkeypatch):
 
     manager, params = trained()
     before = state_of(manager, params)
-    monkeypatch.setattr(gathering, "new_chunk", fail)
+    monkeypatch.setattr(packing, "new_chunk", fail)
     with pytest.raises(torch.OutOfMemoryError):
         manager.compact()
     assert_same(state_of(manager, params), before, exact=True)

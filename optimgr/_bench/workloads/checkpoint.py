@@ -9,19 +9,11 @@ from typing import Any
 import attrs
 import torch
 
+from optimgr._bench import workload
 from optimgr._bench.agreement import Comparison, train_together
-from optimgr._bench.data import Stream, parameters, set_gradients
 from optimgr._bench.optimizers import Build, managed, stock
-from optimgr._bench.settings import Settings
-from optimgr._bench.workload import (
-    Contender,
-    Entry,
-    Figure,
-    Role,
-    Workload,
-    growth,
-    small_and_large,
-)
+from optimgr._bench.settings import Settings, Stream, parameters, set_gradients
+from optimgr._bench.workload import Contender, Entry, Figure, Workload, growth, ours
 
 
 class Resumer(Contender):
@@ -58,8 +50,8 @@ class Resumer(Contender):
 
 
 def _file_sizes(_: object, resumers: list[Resumer]) -> list[Figure]:
-    ours, theirs = (resumer.file.stat().st_size for resumer in resumers)
-    return [Figure("file size", ours, "B"), Figure("file size against stock", ours / theirs)]
+    own, theirs = (resumer.file.stat().st_size for resumer in resumers)
+    return [Figure("file size", own, "B"), Figure("file size against stock", own / theirs)]
 
 
 _CHECKPOINT = Workload(
@@ -68,8 +60,8 @@ _CHECKPOINT = Workload(
     timed="save to a file, load from it",
     defaults=Settings(tensors=20_000, size=64, steps=2, warmup=1),
     entries=lambda settings: [
-        Entry("manager", Role.MANAGER, partial(Resumer, settings, partial(managed, settings))),
-        Entry("stock", Role.PEER, partial(Resumer, settings, partial(stock, settings))),
+        ours("manager", Resumer, settings, partial(managed, settings)),
+        Entry("stock", Resumer, settings, partial(stock, settings)),
     ],
     footprint=lambda s: (20 * s.tensors, 24 * s.tensors * s.size),
     figures=_file_sizes,
@@ -79,7 +71,7 @@ _SCALING = attrs.evolve(  # Stock loading is quadratic, and would take minutes a
     name="checkpoint-scaling",
     about="checkpoint at {tensors:,} tensors against a tenth as many",
     defaults=attrs.evolve(_CHECKPOINT.defaults, tensors=100_000),
-    entries=lambda settings: small_and_large(Resumer, settings, max(settings.tensors // 10, 1)),
+    entries=lambda s: workload.small_and_large(Resumer, s, max(s.tensors // 10, 1)),
     figures=growth,
 )
 WORKLOADS = _CHECKPOINT, _SCALING

@@ -1,7 +1,7 @@
 """Ordinary training: every tensor has a gradient at every step."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -10,11 +10,36 @@ import attrs
 from torch import Tensor
 from torch.nn import Parameter
 
-from optimgr._bench.data import Stream, flatten, set_gradients
 from optimgr._bench.optimizers import Build
-from optimgr._bench.settings import Settings
+from optimgr._bench.settings import Settings, Stream, flatten, set_gradients
 from optimgr._bench.workload import Contender, Workload, manager_and_peers
-from optimgr._bench.workloads.shapes import Shape, distilgpt2, resnet18
+
+Shape = tuple[int, ...]
+
+
+def distilgpt2() -> Iterator[Shape]:
+    width = 768
+    norm = [(width,), (width,)]
+    yield from [(50_257, width), (1_024, width)]
+    for _ in range(6):
+        yield from [*norm, (width, 3 * width), (3 * width,), (width, width), (width,)]
+        yield from [*norm, (width, 4 * width), (4 * width,), (4 * width, width), (width,)]
+    yield from norm
+
+
+def resnet18() -> Iterator[Shape]:
+    def convolution(inputs: int, outputs: int, kernel: int) -> list[Shape]:
+        return [(outputs, inputs, kernel, kernel), (outputs,), (outputs,)]  # With its batch norm.
+
+    yield from convolution(3, 64, 7)
+    inputs = 64
+    for outputs in (64, 64, 128, 128, 256, 256, 512, 512):
+        yield from convolution(inputs, outputs, 3)
+        yield from convolution(outputs, outputs, 3)
+        if inputs != outputs:
+            yield from convolution(inputs, outputs, 1)
+        inputs = outputs
+    yield from [(1_000, 512), (1_000,)]
 
 
 class Stepper(Contender):
@@ -39,7 +64,11 @@ class Stepper(Contender):
         return flatten(self.params)
 
 
-def _dense(name: str, shapes: Callable[[Settings], list[Shape]], **defaults: Any) -> Workload:
+def _alike(settings: Settings) -> list[Shape]:
+    return [(settings.size,)] * settings.tensors
+
+
+def _dense(name: str, shapes: Callable[..., list[Shape]] = _alike, **defaults: Any) -> Workload:
     return Workload(
         name=name,
         about="{tensors:,} tensors of {size:,} values, all with gradients",
@@ -49,10 +78,6 @@ def _dense(name: str, shapes: Callable[[Settings], list[Shape]], **defaults: Any
         footprint=lambda s: (20 * s.tensors, 20 * s.tensors * s.size),
         fixed=("optimizer",) if "optimizer" in defaults else (),
     )
-
-
-def _alike(settings: Settings) -> list[Shape]:
-    return [(settings.size,)] * settings.tensors
 
 
 def _model(name: str, model: list[Shape], steps: int) -> Workload:
@@ -73,11 +98,9 @@ def _model(name: str, model: list[Shape], steps: int) -> Workload:
 
 
 WORKLOADS = (
-    _dense("many-small", _alike, tensors=10_000, size=64, steps=10),
-    _dense(
-        "many-small-nadam", _alike, tensors=10_000, size=64, steps=9, warmup=1, optimizer="nadam"
-    ),
-    _dense("few-large", _alike, tensors=400, size=65_536, steps=20),
+    _dense("many-small", tensors=10_000, size=64, steps=10),
+    _dense("many-small-nadam", tensors=10_000, size=64, steps=9, warmup=1, optimizer="nadam"),
+    _dense("few-large", tensors=400, size=65_536, steps=20),
     _model("distilgpt2", list(distilgpt2()), steps=7),
     _model("resnet18", list(resnet18()), steps=20),
 )

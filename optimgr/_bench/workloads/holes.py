@@ -10,20 +10,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from optimgr import OptimizerManager
+from optimgr._bench import workload
 from optimgr._bench.agreement import Comparison, train_together
-from optimgr._bench.data import Stream, flatten, parameters, set_gradients
 from optimgr._bench.optimizers import Build, exchange, managed, state_copies
-from optimgr._bench.settings import Settings
-from optimgr._bench.workload import (
-    Contender,
-    Entry,
-    Figure,
-    Lap,
-    Memory,
-    Role,
-    Workload,
-    manager_and_peers,
-)
+from optimgr._bench.settings import Settings, Stream, flatten, parameters, set_gradients
+from optimgr._bench.workload import Contender, Entry, Figure, Lap, Memory, Role, Workload, ours
 
 _SPREAD = 4_096  # Sizes are spread evenly on a log scale, from the largest down by this factor.
 
@@ -123,9 +114,9 @@ COMPACT = Workload(
     about="{tensors:,} tensors of {size:,} values, a random half removed",
     timed="compact",
     defaults=Settings(tensors=200_000, size=64, steps=5, warmup=1),
-    entries=lambda settings: [
-        Entry("manager", Role.MANAGER, partial(Compactor, settings)),
-        Entry("clone", Role.YARDSTICK, partial(Cloner, settings)),
+    entries=lambda s: [
+        ours("manager", Compactor, s),
+        Entry("clone", Cloner, s, role=Role.YARDSTICK),
     ],
     footprint=lambda s: (6 * s.tensors, 12 * s.tensors * s.size),
     watch_memory=True,
@@ -136,7 +127,7 @@ FRAGMENTATION = Workload(
     about="{tensors:,} tensors of up to {size:,} values; {churn:,} are replaced",
     timed="remove, add, step, zero_grad",
     defaults=Settings(tensors=4_000, size=65_536, churn=100, steps=250),
-    entries=partial(manager_and_peers, Mixer),
+    entries=partial(workload.manager_and_peers, Mixer),
     footprint=lambda s: (16 * s.tensors, 18 * s.tensors * math.ceil(s.size / math.log(_SPREAD))),
     watch_memory=True,
     figures=_waste,

@@ -6,31 +6,28 @@ process, and the cost is the growth of that process's resident memory.
 
 import ctypes
 import gc
-import mmap
 import multiprocessing
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import attrs
 import numpy as np
+import psutil
 import torch
 from numpy.typing import NDArray
 
 from optimgr import OptimizerManager
-from optimgr._bench.data import Stream, flatten, parameters, set_gradients
 from optimgr._bench.optimizers import Build, managed, state_copies, stock
-from optimgr._bench.settings import Settings
-from optimgr._bench.workload import Contender, Entry, Figure, Lap, Memory, Role, Workload
-
-_STATM = Path("/proc/self/statm")
+from optimgr._bench.settings import Settings, Stream, flatten, parameters, set_gradients
+from optimgr._bench.workload import Contender, Entry, Figure, Lap, Memory, Workload, ours
 
 
 def _bytes_in_use(device: str) -> int:
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)  # glibc otherwise keeps freed pages resident.
-    resident = int(_STATM.read_text().split()[1]) * mmap.PAGESIZE
+    resident: int = psutil.Process().memory_info().rss
     return resident + (0 if device == "cpu" else torch.accelerator.memory_allocated(device))
 
 
@@ -43,10 +40,8 @@ def _train(settings: Settings, build: Build) -> tuple[int, NDArray[np.float32]]:
 
     before = _bytes_in_use(settings.device)
     optimizer = build(params)
-    if isinstance(optimizer, OptimizerManager):
-        optimizer.step(only=params)  # `track_grads` would not see gradients assigned by hand.
-    else:
-        optimizer.step()
+    # `track_grads` would not see gradients assigned by hand.
+    optimizer.step(only=params) if isinstance(optimizer, OptimizerManager) else optimizer.step()
     return _bytes_in_use(settings.device) - before, flatten(params).cpu().numpy()
 
 
@@ -75,15 +70,6 @@ class Probe(Contender):
         return Memory(self.state_bytes, self.held_bytes)
 
 
-def _entries(settings: Settings) -> list[Entry]:
-    builds: list[tuple[str, Role, Build]] = [
-        ("manager", Role.MANAGER, partial(managed, settings)),
-        ("manager, track_grads", Role.MANAGER, partial(managed, settings, track_grads=True)),
-        ("stock", Role.PEER, partial(stock, settings)),
-    ]
-    return [Entry(name, role, partial(Probe, settings, build)) for name, role, build in builds]
-
-
 def _overheads(laps: list[Lap], probes: list[Probe]) -> list[Figure]:
     each = ((probe.held_bytes - probe.state_bytes) / probe.tensors for probe in probes)
     pairs = zip(laps, each, strict=True)
@@ -95,9 +81,12 @@ MEMORY = Workload(
     about="resident memory for {tensors:,} tensors of {size:,} values, after one step",
     timed=None,
     defaults=Settings(tensors=100_000, size=64, steps=1, warmup=0),
-    entries=_entries,
+    entries=lambda s: [
+        ours("manager", Probe, s, partial(managed, s)),
+        ours("manager, track_grads", Probe, s, partial(managed, s, track_grads=True)),
+        Entry("stock", Probe, s, partial(stock, s)),
+    ],
     footprint=lambda s: (6 * s.tensors, 10 * s.tensors * s.size),
     fixed=("steps",),
     figures=_overheads,
-    obstacle=lambda: None if _STATM.exists() else f"it reads resident memory from {_STATM}",
 )

@@ -11,22 +11,15 @@ from torch.nn import Parameter
 
 from optimgr import OptimizerManager
 from optimgr._bench.agreement import Comparison, train_together
-from optimgr._bench.data import Stream, set_gradients
 from optimgr._bench.machine import why_missing
 from optimgr._bench.optimizers import managed, stock
-from optimgr._bench.settings import Settings
-from optimgr._bench.workload import Contender, Entry, Memory, Role, Workload
+from optimgr._bench.settings import Settings, Stream, set_gradients
+from optimgr._bench.workload import Contender, Entry, Memory, Workload, ours
 
 _GSPLAT = "gsplat.strategy.ops"
 _SHARE = 0.05
-_ROW_SHAPES = {
-    "means": (3,),
-    "scales": (3,),
-    "quats": (4,),
-    "opacities": (),
-    "sh0": (1, 3),
-    "shN": (15, 3),
-}
+_ROW_SHAPES = {"means": [3], "scales": [3], "quats": [4], "opacities": []}
+_ROW_SHAPES |= {"sh0": [1, 3], "shN": [15, 3]}
 _ROW_VALUES = sum(map(math.prod, _ROW_SHAPES.values()))
 
 
@@ -83,10 +76,8 @@ class ManagedScene(Scene):
         ones must move as under a newly built optimizer.
         """
         old, new = slice(self.originals), slice(self.originals, None)
-        gradients, starts = _splats(self.settings, "last gradients"), field["by hand"].params
-        fresh = {
-            k: train_together(self.settings, starts[k][new], [gradients[k][new]]) for k in starts
-        }
+        last, starts = _splats(self.settings, "last gradients"), field["by hand"].params
+        fresh = {k: train_together(self.settings, starts[k][new], [last[k][new]]) for k in starts}
         for scene in field.values():
             scene.step("last gradients")
         peers = [(name, peer.params) for name, peer in field.items() if peer is not self]
@@ -137,13 +128,9 @@ RESIZE = Workload(
     timed="grow, prune",
     defaults=Settings(rows=1_000_000, steps=5, warmup=1, optimizer="adam"),
     entries=lambda settings: [
-        Entry("manager", Role.MANAGER, partial(ManagedScene, settings)),
-        Entry("by hand", Role.PEER, partial(HandEditedScene, settings)),
-        *(
-            []
-            if _absent(settings)
-            else [Entry("gsplat", Role.PEER, partial(GsplatScene, settings))]
-        ),
+        ours("manager", ManagedScene, settings),
+        Entry("by hand", HandEditedScene, settings),
+        *([] if _absent(settings) else [Entry("gsplat", GsplatScene, settings)]),
     ],
     footprint=lambda settings: (0, 15 * settings.rows * _ROW_VALUES),
     fixed=("optimizer",),

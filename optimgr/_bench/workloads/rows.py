@@ -17,11 +17,10 @@ from torch.nn.functional import embedding
 
 import optimgr
 from optimgr._bench.agreement import Comparison, sample_rows, train_apart, within
-from optimgr._bench.data import Stream
 from optimgr._bench.machine import why_missing
 from optimgr._bench.optimizers import LEARNING_RATE, Build, managed
-from optimgr._bench.settings import Settings
-from optimgr._bench.workload import Contender, Entry, Memory, Role, Workload
+from optimgr._bench.settings import Settings, Stream
+from optimgr._bench.workload import Contender, Entry, Memory, Workload, ours
 
 _FBGEMM = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
 
@@ -98,11 +97,10 @@ class FbgemmTable(Table):
 def _entries(settings: Settings) -> list[Entry]:
     adam = settings.optimizer == "adam"
     name, cls = ("SparseAdam", optim.SparseAdam) if adam else ("sparse Adagrad", optim.Adagrad)
-    sparse, fbgemm = partial(cls, lr=LEARNING_RATE), not (adam or _absent(settings))
     return [
-        Entry("manager", Role.MANAGER, partial(PartTable, settings, partial(managed, settings))),
-        Entry(name, Role.PEER, partial(SparseTable, settings, sparse)),
-        *([Entry("FBGEMM", Role.PEER, partial(FbgemmTable, settings))] if fbgemm else []),
+        ours("manager", PartTable, settings, partial(managed, settings)),
+        Entry(name, SparseTable, settings, partial(cls, lr=LEARNING_RATE)),
+        *([] if adam or _absent(settings) else [Entry("FBGEMM", FbgemmTable, settings)]),
     ]
 
 

@@ -11,19 +11,11 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from optimgr import OptimizerManager
+from optimgr._bench import workload
 from optimgr._bench.agreement import Comparison, Touch, sample_rows, train_apart, within
-from optimgr._bench.data import Stream, flatten, parameters
 from optimgr._bench.optimizers import Build, exchange
-from optimgr._bench.settings import Settings
-from optimgr._bench.workload import (
-    Contender,
-    Figure,
-    Lap,
-    Workload,
-    growth,
-    manager_and_peers,
-    small_and_large,
-)
+from optimgr._bench.settings import Settings, Stream, flatten, parameters
+from optimgr._bench.workload import Contender, Figure, Lap, Workload, manager_and_peers
 
 
 def _start(settings: Settings) -> tuple[Tensor, Tensor]:
@@ -42,9 +34,8 @@ def _traversals(settings: Settings) -> Iterator[Touch]:
 @torch.no_grad()
 def _step_stacked(optimizer: Optimizer, build: Build, nodes: list[Parameter], grad: Tensor) -> None:
     """A stock optimizer's first step, taken on all nodes stacked: the same, and much sooner."""
-    stacked = Parameter(torch.stack(list(nodes)))
+    helper = build([stacked := Parameter(torch.stack(list(nodes)))])
     stacked.grad = grad
-    helper = build([stacked])
     helper.step()
     state = helper.state[stacked]
     for i, node in enumerate(nodes):
@@ -80,10 +71,8 @@ class LoneWalker(Walker):
         traversals = list(islice(_traversals(settings), settings.rounds))
         sample = sample_rows(traversals, len(values))
         touches = within(sample, chain([(sample, gradients[sample])], traversals))
-        ours = torch.stack([self.nodes[i] for i in sample])
-        return [
-            Comparison("stock on a sample", ours, train_apart(settings, values[sample], touches))
-        ]
+        due = train_apart(settings, values[sample], touches)
+        return [Comparison("stock on a sample", torch.stack([self.nodes[i] for i in sample]), due)]
 
 
 class Churner(Walker):
@@ -106,6 +95,7 @@ def _by_total_time(laps: list[Lap], _: object) -> list[Figure]:
     return [Figure("speed-up over the fastest peer by total time", min(peers) / manager)]
 
 
+_both_sizes = partial(workload.small_and_large, LoneWalker, track_grads=True)
 _TREE = Workload(
     name="tree",
     about="{tensors:,} tensors of {size:,} values; {active:,} get a gradient",
@@ -119,11 +109,9 @@ _SCALING = attrs.evolve(
     name="tree-scaling",
     about="tree at {tensors:,} tensors against a hundredth as many",
     defaults=Settings(tensors=1_000_000, size=64, active=256, steps=200),
-    entries=lambda s: small_and_large(
-        LoneWalker, s, max(s.tensors // 100, s.active), track_grads=True
-    ),
+    entries=lambda s: _both_sizes(s, max(s.tensors // 100, s.active)),
     footprint=lambda s: (6 * s.tensors, 6 * s.tensors * s.size),
-    figures=growth,
+    figures=workload.growth,
 )
 _CHURN = attrs.evolve(
     _TREE,

@@ -12,10 +12,9 @@ from torch.nn import Parameter
 
 import optimgr
 from optimgr._bench.agreement import Comparison, Touch, train_apart
-from optimgr._bench.data import Stream
 from optimgr._bench.optimizers import Build, managed, peers
-from optimgr._bench.settings import Settings
-from optimgr._bench.workload import Contender, Entry, Figure, Role, Workload, growth
+from optimgr._bench.settings import Settings, Stream
+from optimgr._bench.workload import Contender, Entry, Figure, Role, Workload, growth, ours
 
 _SAMPLED_PIXELS = 512
 
@@ -53,8 +52,7 @@ class PartTaker(Slicer):
         super().__init__(settings, partial(managed, settings), scale)
         stream = Stream(settings, "sample")
         self.ys, self.xs = (stream.indices(_SAMPLED_PIXELS, below=self.side) for _ in range(2))
-        self.settings, self.start = settings, self.sample()
-        self.touches: list[Touch] = []
+        self.settings, self.start, self.touches = settings, self.sample(), list[Touch]()
 
     def sample(self) -> Tensor:
         return self.object.detach()[self.ys, self.xs]
@@ -76,11 +74,9 @@ class PartTaker(Slicer):
 
 def _entries(settings: Settings) -> list[Entry]:
     *_, fastest = (builds := peers(settings)).values()
-    return [
-        Entry("manager", Role.MANAGER, partial(PartTaker, settings, 4)),
-        *(Entry(n, Role.PEER, partial(Slicer, settings, b, 4)) for n, b in builds.items()),
-        Entry("stand-alone", Role.YARDSTICK, partial(StandAlone, settings, fastest, 1)),
-    ]
+    alone = Entry("stand-alone", StandAlone, settings, fastest, 1, role=Role.YARDSTICK)
+    others = (Entry(name, Slicer, settings, build, 4) for name, build in builds.items())
+    return [ours("manager", PartTaker, settings, 4), *others, alone]
 
 
 _AGAINST_ALONE = "time against a stand-alone tensor of the window's size"
@@ -98,9 +94,7 @@ _SCALING = attrs.evolve(
     name="window-scaling",
     about="{window:,} x {window:,} x 2 in objects 16 and 64 times as large",
     defaults=Settings(window=1_024, steps=100, optimizer="adam"),
-    entries=lambda s: [
-        Entry(f"side {n * s.window:,}", Role.MANAGER, partial(PartTaker, s, n)) for n in (4, 8)
-    ],
+    entries=lambda s: [ours(f"side {n * s.window:,}", PartTaker, s, n) for n in (4, 8)],
     footprint=lambda settings: (0, 4 * 2 * (4**2 + 8**2) * settings.window**2),
     figures=growth,
 )

@@ -5,13 +5,12 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from optimgr._distributed.agreement import agree
-from optimgr._distributed.ddp import regions
+from optimgr._distributed.ddp import averaging
 from optimgr._distributed.ddp.replica import Replica
 from optimgr._distributed.lockstep import Call, Lockstep
 from optimgr._errors import ConflictError, warn
 from optimgr._native import reducer
-from optimgr._table.reconciling import roster
-from optimgr._table.table import ParamTable
+from optimgr._table import ParamTable, roster
 from optimgr._verbs.spec import Effect
 
 _RESTRICT_EVERYWHERE = (
@@ -57,7 +56,7 @@ class Replicated(Lockstep):
             agree(group, "called restrict()", self._progress(), remedy=_RESTRICT_EVERYWHERE)
             slots, tensors = roster(self._table)
             ours = [self._table.restrictions.get(slot, []) for slot in slots.tolist()]
-            joined = regions.join(group, self._wrappers[0].device, tensors, ours)
+            joined = averaging.join(group, self._wrappers[0].device, tensors, ours)
             for slot, theirs in zip(slots.tolist(), joined, strict=True):
                 if theirs:
                     self._table.restrict(slot, theirs, instead=True)

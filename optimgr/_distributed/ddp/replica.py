@@ -11,17 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from optimgr._distributed.agreement import agree
-from optimgr._distributed.ddp import regions
+from optimgr._distributed.ddp import averaging
 from optimgr._distributed.ddp.averaging import Averager
 from optimgr._errors import ConflictError
 from optimgr._native import reducer
-from optimgr._native.tensors import run_own_gradient_hooks
-from optimgr._native.tracing import never_compiled
+from optimgr._native.tensors import never_compiled, run_own_gradient_hooks
 from optimgr._regions import parts
 
+_PASS = reducer.BEFORE_FORWARD, reducer.AFTER_FORWARD
 _PARTS_EVERYWHERE = (
     "Every rank must make the same lifecycle calls, and take its first part of a parameter in the "
     "same pass. To announce one beforehand, evaluate optimgr.part(p)[...] on every rank."
@@ -70,10 +71,7 @@ class Replica:
             if isinstance(other, Replica) and other.ddp.module is ddp.module:
                 other.retire()
         self._sort()
-        for name, method in (
-            (reducer.BEFORE_FORWARD, self._before_forward),
-            (reducer.AFTER_FORWARD, self._after_forward),
-        ):
+        for name, method in zip(_PASS, (self._before_forward, self._after_forward), strict=True):
             vars(ddp)[name] = _Override(self, name, method)
         parts.listeners.add(self)
 
@@ -81,7 +79,7 @@ class Replica:
         """Take the hooks off a module that goes on without this wrapper."""
         parts.listeners.discard(self)
         self._averager.serve([])
-        for name in (reducer.BEFORE_FORWARD, reducer.AFTER_FORWARD):
+        for name in _PASS:
             vars(self.ddp).pop(name, None)
 
     # Told by managers and parts
@@ -146,10 +144,9 @@ class Replica:
         self._catch_up()  # Parts can be trained with no forward pass of the wrapper.
         apart = list(dict.fromkeys([*apart, *self._averager.tensors]))
         self._averager.average([tensor for tensor in apart if tensor.requires_grad])
-        if reducer.fills_unused(self.ddp):
-            for tensor in self._reduced:
-                if tensor.grad is not None:
-                    run_own_gradient_hooks(tensor)
+        for tensor in self._reduced if reducer.fills_unused(self.ddp) else ():
+            if tensor.grad is not None:
+                run_own_gradient_hooks(tensor)
 
     def _check_announced(self, tensor: Tensor) -> None:
         if tensor in self._reduced:
@@ -184,7 +181,7 @@ class Replica:
             for name, tensor in (*present.items(), *buffers.items())
         ]
         agree(self.ddp.process_group, "has a model", facts)
-        regions.broadcast(self.ddp.process_group, [*new.values(), *buffers.values()])
+        averaging.broadcast(self.ddp.process_group, [*new.values(), *buffers.values()])
         self._present, self._shapes = present, {p: p.shape for p in present.values()}
         self._parted.intersection_update(self._shapes)
         self._sort()
@@ -200,14 +197,11 @@ class Replica:
     def _rebuild(self) -> bool:
         # Where DDP allows unused parameters, some loops toggle them by hand at each step.
         kept = self._kept if self.ddp.find_unused_parameters else ()
-        members = {
-            name: tensor
-            for name, tensor in reducer.own_parameters(self.ddp).items()
-            if (tensor.requires_grad or tensor in kept) and tensor not in self._parted
-        }
+        dense = (x for x in reducer.own_parameters(self.ddp).items() if x[1] not in self._parted)
+        members = {name: p for name, p in dense if p.requires_grad or p in kept}
         with reducer.requiring_grad(members.values()):
             # Resizing gives a parameter another accumulator, even if its shape stays.
-            accumulators = list(map(reducer.accumulator_of, members.values()))
+            accumulators = [get_gradient_edge(tensor).node for tensor in members.values()]
             if outdated := accumulators != self._accumulators:
                 reducer.rebuild(self.ddp, members, accumulating=self._accumulating)
         self._accumulators = accumulators

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from optimgr._columns import Ints
-from optimgr._kernels.cpu import step as steps
-from optimgr._kernels.cpu import transfer
+from optimgr._kernels.cpu import step as steps, transfer
 from optimgr._kernels.cpu.team import crew
-from optimgr._kernels.rows import tuned
+from optimgr._kernels.reference import tuned
 from optimgr._kernels.tables import FIELDS, Lane, Options, Transfer
 from optimgr._optimizers.rule import Rule
 

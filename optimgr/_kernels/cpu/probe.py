@@ -3,29 +3,18 @@
 It reads no values, so it serves any device.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
 
 from optimgr._columns import Ints, Rows
-from optimgr._kernels.cpu.sorting import order_of
+from optimgr._kernels.cpu.transfer import order_of
 from optimgr._kernels.layout import DEVICE, KIND, SHAPE, STRIDES
 from optimgr._kernels.tables import COUNT, FIELDS, GRAD, GROUP, PARAM, STATE, STEP
-from optimgr._native import objects
-from optimgr._native import tensors as native
+from optimgr._native import objects, tensors as native
 from optimgr._native.compiler import inlined, kernel, pointer, prefetch, scratch
-from optimgr._native.objects import (
-    BATCH,
-    CONSTANTS,
-    append,
-    describe,
-    fetch,
-    gradient_of,
-    items_of,
-    release,
-    room,
-)
+from optimgr._native.objects import BATCH, CONSTANTS, append, items_of, release
 
 
 def prepare(slots: Rows, layouts: Rows, blocks: Rows, chunks: Rows) -> None:
@@ -67,24 +56,21 @@ def delete(items: list[Any], indices: list[int]) -> None:
 
 def locate(tensors: list[Tensor], kinds: Ints, layouts: Rows) -> Ints:
     assert len(tensors) == len(kinds)
-    addresses: Ints = _locate(id(tensors), kinds, layouts, CONSTANTS)
-    return addresses
+    return cast(Ints, _locate(id(tensors), kinds, layouts, CONSTANTS))
 
 
 def survey(tensors: list[Tensor], candidates: Ints, needed: Ints, *tables: Rows) -> tuple[Any, ...]:
     """The usual tensors, their gradients, and all that the kernel returns."""
-    stepped: list[Tensor] = []
-    grads: list[Tensor] = []
-    lists = id(stepped), id(grads)
-    found = _compiled[_survey](id(tensors), candidates, needed, *tables, *lists, CONSTANTS)
-    return stepped, grads, *found
+    lists: list[list[Tensor]] = [tensors, [], []]
+    found = _compiled[_survey](tuple(map(id, lists)), candidates, needed, tables, CONSTANTS)
+    return *lists[1:], *found
 
 
 @inlined
 def _address(tensor: Any, layout: Any, python: Any, found: Any) -> Any:
     """-1 unless it is a plain tensor with that layout and its memory. `found` is six free words."""
     signature, words = layout.signature, pointer(found, 0)
-    if signature[DEVICE] == 0 or not describe(tensor, python, found):
+    if signature[DEVICE] == 0 or not objects.describe(tensor, python, found):
         return -1
     data, device, kind, offset = words[0], words[1], words[2], words[5]
     if data == 0 or device != signature[DEVICE] or kind != signature[KIND]:
@@ -96,7 +82,7 @@ def _address(tensor: Any, layout: Any, python: Any, found: Any) -> Any:
         if shape[dim] != 1 and strides[dim] != signature[STRIDES + dim]:
             return -1
     itemsize = (kind >> 40 & 0xFF) // 8
-    return data + offset if room(tensor, itemsize, python, found) >= layout.nbytes else -1
+    return data + offset if objects.room(tensor, itemsize, python, found) >= layout.nbytes else -1
 
 
 @kernel
@@ -109,18 +95,7 @@ def _locate(tensors: Any, kinds: Any, layouts: Any, constants: Any) -> Any:
 
 
 @kernel
-def _survey(
-    tensors: Any,
-    candidates: Any,
-    needed: Any,
-    slots: Any,
-    layouts: Any,
-    blocks: Any,
-    chunks: Any,
-    stepped: Any,
-    grads: Any,
-    constants: Any,
-) -> Any:
+def _survey(lists: Any, candidates: Any, needed: Any, tables: Any, constants: Any) -> Any:
     """Make spans of the `candidates` whose gradient is in no way unusual, in one pass over them.
 
     `tensors` is a list by slot, and `needed` has each group's planes. The usual ones go into the
@@ -129,6 +104,7 @@ def _survey(
     Returns the spans, their slots and then those that need a closer look, the spans' lane, how many
     lack packed state, and how many may be lazy views. The lane is 0 if any share memory.
     """
+    (tensors, stepped, grads), (slots, layouts, blocks, chunks) = lists, tables
     python, found, links = constants[0], scratch(6), pointer(scratch(BATCH), 0)
     touched, unusual = np.empty(3 * len(candidates), np.int64), np.empty(len(candidates), np.int64)
     total = others = lane = 0
@@ -137,9 +113,9 @@ def _survey(
             stop = min(i + BATCH, len(candidates))
             for ahead in range(i, stop):
                 prefetch(slots.ctypes.data + candidates[ahead] * slots.itemsize + 16)
-            fetch(tensors, candidates, i, stop, python, links)
+            objects.fetch(tensors, candidates, i, stop, python, links)
         tensor, slot = items_of(tensors)[candidates[i]], slots[candidates[i]]
-        grad = gradient_of(tensor, python)
+        grad = objects.gradient_of(tensor, python)
         if grad == python.none:
             release(grad)
             continue

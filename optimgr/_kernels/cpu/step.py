@@ -10,23 +10,14 @@ loop without it. `zero` carries the floating-point type.
 
 from typing import Any
 
-import numba
 import numpy as np
-from numba import types
+from numba import from_dtype, types
 from numba.extending import overload
 
 from optimgr._kernels.cpu.team import shared
 from optimgr._kernels.tables import CLOCK, COUNT, FRESH, GRAD, GROUP, PARAM, REPEAT, STATE, STEP
-from optimgr._native.compiler import (
-    SETTINGS,
-    cast,
-    inlined,
-    kernel,
-    parallel_kernel,
-    pointer,
-    prefetch,
-    size_of,
-)
+from optimgr._native import compiler
+from optimgr._native.compiler import SETTINGS, cast, inlined, pointer, prefetch, size_of
 from optimgr._optimizers import known
 
 _GRAIN = 16_384  # Numbers per thread, below which waking it costs more than it saves.
@@ -36,14 +27,16 @@ _TILE = 512  # Numbers whose factors are spelt out at a time; they stay in the f
 _MEMO = 2048  # Step counts whose factors are remembered.
 
 
+# These resolve by the types that they are given, so the loops are compiled once per rule.
 def _at(factor: Any, i: Any) -> Any: ...
+def _factors(o: Any, step: Any) -> Any: ...
+def _update(o: Any, p: Any, g: Any, s: Any, n: Any, a: Any, b: Any, zero: Any) -> None: ...
+def _initial(o: Any) -> Any: ...
 
 
 @overload(_at, strict=False, jit_options={"forceinline": True})
 def _compile_at(factor: Any, i: Any) -> Any:
-    if isinstance(factor, types.Array):
-        return lambda factor, i: factor[i]
-    return lambda factor, i: factor
+    return (lambda f, i: f[i]) if isinstance(factor, types.Array) else lambda f, i: f
 
 
 @inlined
@@ -163,20 +156,11 @@ def _rmsprop_update(o: Any, p: Any, g: Any, s: Any, n: Any, a: Any, b: Any, zero
 
 
 _RULES = {
-    numba.from_dtype(rule.record): functions
-    for rule, functions in {
-        known.SGD: (_sgd_factors, _sgd_update),
-        known.ADAM: (_adam_factors, _adam_update),
-        known.ADAGRAD: (_adagrad_factors, _adagrad_update),
-        known.RMSPROP: (_rmsprop_factors, _rmsprop_update),
-    }.items()
+    from_dtype(known.SGD.record): (_sgd_factors, _sgd_update),
+    from_dtype(known.ADAM.record): (_adam_factors, _adam_update),
+    from_dtype(known.ADAGRAD.record): (_adagrad_factors, _adagrad_update),
+    from_dtype(known.RMSPROP.record): (_rmsprop_factors, _rmsprop_update),
 }
-
-
-# The loops below are compiled once per rule: these three resolve by the type of the options.
-def _factors(o: Any, step: Any) -> Any: ...
-def _update(o: Any, p: Any, g: Any, s: Any, n: Any, a: Any, b: Any, zero: Any) -> None: ...
-def _initial(o: Any) -> Any: ...
 
 
 @overload(_factors, jit_options=SETTINGS)
@@ -191,19 +175,15 @@ def _compile_update(o: Any, p: Any, g: Any, s: Any, n: Any, a: Any, b: Any, zero
 
 @overload(_initial, strict=False)
 def _compile_initial(o: Any) -> Any:
-    if "initial_accumulator_value" in o.fields:
-        return lambda o: o.initial_accumulator_value
-    return lambda o: 0.0
+    has_one = "initial_accumulator_value" in o.fields
+    return (lambda o: o.initial_accumulator_value) if has_one else lambda o: 0.0
 
 
 @inlined
 def _pointers(spans: Any, span: Any, skip: Any, zero: Any) -> Any:
     shift = skip * size_of(zero)
-    state = (
-        pointer(spans[STATE, span] + shift, zero),
-        pointer(spans[STATE + 1, span] + shift, zero),
-        pointer(spans[STATE + 2, span] + shift, zero),
-    )
+    a, b, c = spans[STATE, span], spans[STATE + 1, span], spans[STATE + 2, span]
+    state = pointer(a + shift, zero), pointer(b + shift, zero), pointer(c + shift, zero)
     value, grad = spans[PARAM, span] + shift, spans[GRAD, span] + shift
     return pointer(value, zero), pointer(grad, zero), state
 
@@ -298,19 +278,19 @@ def _clocked(low: Any, high: Any, spans: Any, ends: Any, options: Any, zero: Any
         span += 1
 
 
-@parallel_kernel
+@compiler.parallel_kernel
 def step_plain(spans: Any, options: Any, zero: Any, fork: Any, threads: Any) -> None:
     ends = _ends(spans)
     _plain(fork, threads, ends[-1], _GRAIN, (spans, ends, options, zero))
 
 
-@parallel_kernel
+@compiler.parallel_kernel
 def step_clocked(spans: Any, options: Any, zero: Any, fork: Any, threads: Any) -> None:
     ends = _ends(spans)
     _clocked(fork, threads, ends[-1], _GRAIN, (spans, ends, options, zero))
 
 
-@kernel
+@compiler.kernel
 def tick(spans: Any) -> Any:
     """Count one more step for the cells of a clocked table, and return the highest count."""
     highest = np.int32(0)

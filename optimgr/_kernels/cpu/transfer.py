@@ -5,22 +5,45 @@ from typing import Any
 import numba
 import numpy as np
 
-from optimgr._kernels.cpu.sorting import order_of
 from optimgr._kernels.cpu.team import shared
-from optimgr._native.compiler import (
-    copy_bytes,
-    fence,
-    kernel,
-    parallel_kernel,
-    pointer,
-    prefetch,
-    size_of,
-    stream_16_bytes,
-)
+from optimgr._native import compiler
+from optimgr._native.compiler import called, copy_bytes, parallel_kernel, pointer, prefetch, size_of
 
+_WIDEST_DIGIT = 11  # Bits. Its counts stay in the first-level cache.
 _LOOKAHEAD = 3
 _GRAIN = 256 << 10  # Bytes per thread, below which waking it costs more than it saves.
 _CACHED_BYTES = 2 << 20
+_ROWS_AHEAD, _ROWS_PER_THREAD = 16, 512
+
+
+@called
+def order_of(keys: Any) -> Any:
+    """A stable argsort, digit by digit. numba's own is slower, and takes seconds to compile."""
+    count, digit, varying = len(keys), 4, 0
+    order, spare = np.empty(count, np.int64), np.empty(count, np.int64)
+    for i in range(count):
+        order[i] = i
+        varying |= keys[i] ^ keys[0]
+    while digit < _WIDEST_DIGIT and 1 << digit < count:
+        digit += 1
+    starts, mask, shift = np.empty(1 << digit, np.int64), (1 << digit) - 1, 0
+    while shift < 63 and varying >> shift:
+        if not varying >> shift & 1:
+            shift += 1
+            continue
+        for value in range(mask + 1):
+            starts[value] = 0
+        for i in range(count):
+            starts[keys[i] >> shift & mask] += 1
+        total = 0
+        for value in range(mask + 1):
+            starts[value], total = total, total + starts[value]
+        for i in range(count):
+            value = keys[order[i]] >> shift & mask
+            spare[starts[value]] = order[i]
+            starts[value] += 1
+        order, spare, shift = spare, order, shift + digit
+    return order
 
 
 @parallel_kernel
@@ -42,22 +65,16 @@ def _copy(low: Any, high: Any, targets: Any, sources: Any, sizes: Any, streaming
         target, source, size = targets[i], sources[i], sizes[i]
         if streaming and (target | size) % 16 == 0:
             for offset in range(0, size, 16):
-                stream_16_bytes(target + offset, source + offset)
+                compiler.stream_16_bytes(target + offset, source + offset)
         else:
             copy_bytes(target, source, size)
-    fence()
-
-
-_ROWS_AHEAD = 16
-_ROWS_PER_THREAD = 512
+    compiler.fence()
 
 
 @parallel_kernel
-def gather(
-    target: Any, table: Any, rows: Any, count: Any, size: Any, fork: Any, threads: Any
-) -> None:
-    """Copy `count` rows of `size` bytes."""
-    _gather(fork, threads, count, _ROWS_PER_THREAD, (target, table, rows, size))
+def gather(into: Any, table: Any, rows: Any, n: Any, size: Any, fork: Any, threads: Any) -> None:
+    """Copy `n` rows of `size` bytes."""
+    _gather(fork, threads, n, _ROWS_PER_THREAD, (into, table, rows, size))
 
 
 @shared
@@ -70,7 +87,7 @@ def _gather(low: Any, high: Any, target: Any, table: Any, address: Any, size: An
         copy_bytes(target + i * size, table + rows[i] * size, size)
 
 
-@kernel
+@compiler.kernel
 def add_up(values: Any, address: Any, count: Any, width: Any, zero: Any) -> Any:
     """The distinct rows in order, and an array that starts with `width` sums for each."""
     result = np.empty(count * width, type(zero))

@@ -1,24 +1,26 @@
 """The Triton backend: one launch per table, on the current stream of the table's device."""
 
 import functools
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
 
 from optimgr._columns import Ints
 from optimgr._kernels import reference
 from optimgr._kernels.gpu import selfcheck, step, transfer
-from optimgr._kernels.gpu.blocks import THREADS
 from optimgr._kernels.gpu.rules import RULES, constants_of
-from optimgr._kernels.gpu.uploads import Mirrors, upload
+from optimgr._kernels.gpu.transfer import THREADS
 from optimgr._kernels.tables import Lane, Options, Transfer
 from optimgr._optimizers.rule import Rule
 
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+_KEPT = 4  # The spans and constants of two steps that take turns.
 
 
 class TritonBackend:
@@ -34,8 +36,8 @@ class TritonBackend:
                 f"the kernels were loaded {'with' if step.INTERPRETED else 'without'} "
                 f"TRITON_INTERPRET=1, so they cannot serve tensors on {lane.device}"
             )
-        _vouch_for_copy(lane.device)
-        _vouch_for_step(rule, lane, clocked)
+        _vouch(selfcheck.check_copy, lane.device)
+        _vouch(selfcheck.check_step, rule, lane, clocked)
 
     def step(self, spans: Ints, options: Options, lane: Lane, *, clocked: bool) -> None:
         if not spans.size:
@@ -70,10 +72,44 @@ def _working_on(device: torch.device) -> AbstractContextManager[Any]:
 
 
 @functools.cache
-def _vouch_for_copy(device: torch.device) -> None:
-    selfcheck.check_copy(TritonBackend(), device)
+def _vouch(check: Any, *what: Any) -> None:
+    check(TritonBackend(), *what)
 
 
-@functools.cache
-def _vouch_for_step(rule: Rule, lane: Lane, clocked: bool) -> None:
-    selfcheck.check_step(TritonBackend(), rule, lane, clocked)
+def upload(table: NDArray[Any], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # It may be updated outside the mode it was made in.
+        return _staged(table, device).to(device, non_blocking=True, copy=True)
+
+
+class Mirrors:
+    """The latest tables on one device, each beside the array that it was made from."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._recent: dict[Hashable, tuple[NDArray[Any], Tensor]] = {}
+
+    def of(self, table: NDArray[Any]) -> Tensor:
+        """`table` on the device, for the next launch. The caller must not change it afterwards."""
+        # Only work on the same stream is sure to have read a table before it is overwritten.
+        key = _current_stream(self._device), table.shape, table.dtype
+        if key in self._recent:
+            before, mirror = self._recent.pop(key)
+            if len(changed := np.flatnonzero((table != before).any(axis=1))):
+                rows = slice(int(changed[0]), int(changed[-1]) + 1)
+                mirror[rows].copy_(_staged(table[rows], self._device), non_blocking=True)
+        else:
+            mirror = upload(table, self._device)
+        self._recent[key] = table, mirror
+        if len(self._recent) > _KEPT:
+            del self._recent[next(iter(self._recent))]
+        return mirror
+
+
+def _staged(array: NDArray[Any], device: torch.device) -> Tensor:
+    """A new pinned buffer each time: torch reuses one only after the copy from it has ended."""
+    host = torch.from_numpy(np.ascontiguousarray(array))
+    return host.pin_memory() if device.type == "cuda" else host
+
+
+def _current_stream(device: torch.device) -> int:
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0

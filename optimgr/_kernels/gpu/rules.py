@@ -9,17 +9,17 @@ as it was.
 Triton's `/` and `sqrt` are approximations, so the rules use the correctly rounded ones.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import triton
 import triton.language as tl
 from numpy.typing import NDArray
-from triton.language import tensor
 
 from optimgr._kernels.tables import Options
 from optimgr._optimizers import known
 
+T: TypeAlias = tl.tensor
 WIDTH = tl.constexpr(16)
 LR, SIGN, DECAY, INITIAL, EPS, MOMENTUM = map(tl.constexpr, range(6))  # The rest are each rule's.
 
@@ -34,20 +34,20 @@ def constants_of(o: Options) -> NDArray[np.float32]:
 
 
 @triton.jit
-def _gradient(o: tensor, grad: tensor, value: tensor) -> tensor:
+def _gradient(o: T, grad: T, value: T) -> T:
     signed, decay = tl.load(o + SIGN) * grad, tl.load(o + DECAY)
     return tl.where(decay != 0, signed + decay * value, signed)
 
 
 @triton.jit
-def _lerp(start: tensor, end: tensor, weight: tensor, rest: tensor) -> tensor:
+def _lerp(start: T, end: T, weight: T, rest: T) -> T:
     """Measured from the nearer end, as in torch, so that a weight of 1 gives exactly `end`."""
     near, slope = tl.where(weight < rest, start, end), tl.where(weight < rest, weight, -rest)
     return near + slope * (end - start)
 
 
 @triton.jit
-def _correction(log_beta: tensor, step: tensor) -> tensor:
+def _correction(log_beta: T, step: T) -> T:
     """`1 - beta ** step`. Where the subtraction would cancel, a series keeps every digit."""
     x = log_beta * step
     series = 1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040 + x * (1 / 40320))))
@@ -63,9 +63,7 @@ def _sgd_constants(o: Options, c: Any) -> None:
 
 
 @triton.jit
-def _sgd(
-    o: tensor, step: tensor, value: tensor, grad: tensor, velocity: tensor, s1: tensor, s2: tensor
-) -> tensor:
+def _sgd(o: T, step: T, value: T, grad: T, velocity: T, s1: T, s2: T) -> T:
     momentum = tl.load(o + MOMENTUM)
     grad = _gradient(o, grad, value)
     moved = tl.where(step == 1, grad, velocity * momentum + tl.load(o + SHARE) * grad)
@@ -86,9 +84,7 @@ def _adam_constants(o: Options, c: Any) -> None:
 
 
 @triton.jit
-def _adam(
-    o: tensor, step: tensor, value: tensor, grad: tensor, mean: tensor, square: tensor, peak: tensor
-) -> tensor:
+def _adam(o: T, step: T, value: T, grad: T, mean: T, square: T, peak: T) -> T:
     a = tl.div_rn(tl.load(o + LR), _correction(tl.load(o + LOG1), step))
     b = tl.div_rn(1.0, tl.sqrt_rn(_correction(tl.load(o + LOG2), step)))
     amsgrad = tl.load(o + AMSGRAD) != 0
@@ -108,9 +104,7 @@ def _adagrad_constants(o: Options, c: Any) -> None:
 
 
 @triton.jit
-def _adagrad(
-    o: tensor, step: tensor, value: tensor, grad: tensor, total: tensor, s1: tensor, s2: tensor
-) -> tensor:
+def _adagrad(o: T, step: T, value: T, grad: T, total: T, s1: T, s2: T) -> T:
     a = tl.div_rn(tl.load(o + LR), 1 + (step - 1) * tl.load(o + LR_DECAY))
     grad = _gradient(o, grad, value)
     total += grad * grad
@@ -126,15 +120,7 @@ def _rmsprop_constants(o: Options, c: Any) -> None:
 
 
 @triton.jit
-def _rmsprop(
-    o: tensor,
-    step: tensor,
-    value: tensor,
-    grad: tensor,
-    square: tensor,
-    velocity: tensor,
-    mean: tensor,
-) -> tensor:
+def _rmsprop(o: T, step: T, value: T, grad: T, square: T, velocity: T, mean: T) -> T:
     alpha, rest = tl.load(o + ALPHA), tl.load(o + REST)
     momentum, centered = tl.load(o + MOMENTUM), tl.load(o + CENTERED) != 0
     grad = _gradient(o, grad, value)

@@ -15,15 +15,14 @@ from optimgr._kernels.tables import Backend, Lane, Transfer
 from optimgr._native.optimizers import step_without_hooks
 from optimgr._optimizers.rule import Rule
 
-
-class MismatchError(Exception):
-    """A kernel ran, and its result is not torch's."""
-
-
 # Start and length: whole blocks with a tail of whole vectors, then nothing aligned at all.
 _SPANS = ((0, 2056), (2065, 283))
 _LENGTH = 2368
 _STEPS = (2, 900)  # On either side of where the bias correction changes its formula.
+
+
+class MismatchError(Exception):
+    """A kernel ran, and its result is not torch's."""
 
 
 @torch.inference_mode(False)

@@ -3,12 +3,12 @@
 import numpy as np
 import triton
 import triton.language as tl
-from triton.language import tensor
+from triton.language import constexpr, tensor
 
 from optimgr._columns import Ints
 from optimgr._kernels import tables
-from optimgr._kernels.gpu.blocks import THREADS, VECTOR, cut, find
 from optimgr._kernels.gpu.rules import INITIAL, WIDTH
+from optimgr._kernels.gpu.transfer import THREADS, VECTOR, cut, find
 
 INTERPRETED = tl.constexpr(not isinstance(find, triton.JITFunction))
 
@@ -51,27 +51,19 @@ def step_spans(
     for row in tl.static_range(PARAM, COUNT):
         bits |= tl.load(fields + spans * row)
     if bits % VECTOR == 0:
-        _update(fields, spans, base_step, o, start, stop, rule, dtype, clocked, together)
+        _update((fields, spans, base_step, o, start, stop), rule, dtype, clocked, together)
     else:
         while start < stop:
-            _update(fields, spans, base_step, o, start, stop, rule, dtype, clocked, 1)
+            _update((fields, spans, base_step, o, start, stop), rule, dtype, clocked, 1)
             start += THREADS
 
 
 @triton.jit
 def _update(
-    fields: tensor,
-    spans: tensor,
-    base_step: tensor,
-    o: tensor,
-    start: tensor,
-    stop: tensor,
-    rule: tl.constexpr,
-    dtype: tl.constexpr,
-    clocked: tl.constexpr,
-    together: tl.constexpr,
+    work: tensor, rule: constexpr, dtype: constexpr, clocked: constexpr, together: constexpr
 ) -> None:
     """Update a span from `start` on. Each thread takes `together` numbers, which are aligned."""
+    fields, spans, base_step, o, start, stop = work
     pointer: tl.constexpr = tl.pointer_type(dtype)
     alignment: tl.constexpr = together * dtype.primitive_bitwidth // 8
     p, g = tl.load(fields + spans * PARAM), tl.load(fields + spans * GRAD)

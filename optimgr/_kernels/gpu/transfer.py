@@ -1,4 +1,4 @@
-"""The kernel that carries out many copies at once."""
+"""Runs of any length, cut into a block for each program, and the kernel that copies them."""
 
 import numpy as np
 import triton
@@ -6,8 +6,33 @@ import triton.language as tl
 from triton.language import tensor
 
 from optimgr._columns import Ints
-from optimgr._kernels.gpu.blocks import THREADS, VECTOR, cut, find
 from optimgr._kernels.tables import Transfer
+
+THREADS = tl.constexpr(256)  # Of one program.
+VECTOR = tl.constexpr(16)  # Bytes in the widest load, and the alignment that it needs.
+
+
+def cut(lengths: Ints, block: int) -> tuple[Ints, int]:
+    """The first block of each run, and the number of blocks. An empty run has one too."""
+    counts = np.maximum((lengths + (block - 1)) // block, 1)
+    ends = np.cumsum(counts)
+    return ends - counts, int(ends[-1])
+
+
+@triton.jit
+def find(firsts: tl.tensor, runs: tl.tensor) -> tl.tensor:
+    """The run that this program works on, and which of that run's blocks it takes."""
+    block = tl.program_id(0).to(tl.int64)
+    # Every run has a block, which leaves nothing to search when no run has two.
+    low = tl.maximum(block - (tl.num_programs(0) - runs), 0)
+    high = tl.minimum(block, runs - 1)
+    while low < high:
+        middle = (low + high + 1) >> 1
+        reached = tl.load(firsts + middle) <= block
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle - 1)
+    return low, block - tl.load(firsts + low)
+
 
 BLOCK = THREADS * VECTOR * 2  # Bytes: each thread has two loads in flight.
 TARGET, SOURCE, SIZE, FIRST_BLOCK = map(tl.constexpr, range(4))
