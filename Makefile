@@ -5,10 +5,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 REPORT ?= build/gpu-report.md
 
-.PHONY: test bench lint soak gpu-check
+.PHONY: test quick bench lint soak gpu-check
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The verbs, regions and checkpoints, without the cases that wait for torch.compile.
+quick: $(VENV)/.dev
+	$(BIN)/pytest -n 2 -k "not compiled" tests/operations tests/regions tests/checkpoints $(ARGS)
 
 bench: $(VENV)/.base
 	$(BIN)/optimgr bench $(ARGS)
