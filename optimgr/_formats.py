@@ -37,9 +37,12 @@ class Format:
             fields = self.migrations[version](fields)
         return fields
 
-    def unpickle(self, state: Any) -> Any:
+    def pickle(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {"optimgr": self.encode(fields)}
+
+    def unpickle(self, state: dict[str, Any]) -> Any:
         """Pickles of version 1 do not say so."""
-        return self.decode(state if isinstance(state, tuple) else (1, state))
+        return self.decode(state.get("optimgr", (1, state)))
 
 
 CHECKPOINT = Format("checkpoint", 1)

@@ -20,8 +20,9 @@ class Admits(enum.IntEnum):
     """Which calls the thread that is inside a call may make there."""
 
     NOTHING = 0  # Facts are half written.
-    LOOKS = 1
-    CHANGES = 2
+    REPORTS = 1  # Facts are as before the call, but the optimizer is not.
+    LOOKS = 2
+    CHANGES = 3
 
 
 class Guard:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Concatenate, Literal
 
@@ -43,7 +44,7 @@ def _shared(name: str) -> Any:
     """An attribute of the wrapped optimizer. Another thread reads it between calls."""
 
     def read(manager: "OptimizerManager") -> Any:
-        with manager._guard.lock:
+        with nullcontext() if torch.compiler.is_compiling() else manager._guard.lock:
             return getattr(manager._table.optimizer, name)
 
     return property(read, lambda manager, value: setattr(manager._table.optimizer, name, value))
@@ -324,7 +325,7 @@ class OptimizerManager(Optimizer):
             closure = engine.begin_step(closure, self._guard)
         return self._stepper.step(closure, gradients.listed(self._table, only))
 
-    @local(Effect.LOCAL)
+    @local(Effect.CLEARS)
     def zero_grad(self, set_to_none: bool = True, *, only: "Target | None" = None) -> None:
         """Clear gradients, as torch does. With `only`, look at nothing else."""
         gradients.clear(self._table, set_to_none, gradients.listed(self._table, only))
@@ -389,7 +390,7 @@ class OptimizerManager(Optimizer):
         return reporting.summary(self._table, reporting.stats(self._table, self._store))
 
     def __repr__(self) -> str:
-        held = f"{len(self._table):,} tensors in {len(self.param_groups):,} groups"
+        held = f"{len(self._table):,} tensors in {len(self._table.groups.records):,} groups"
         return f"<OptimizerManager of {self._table.rule.name}: {held}>"
 
     # Checkpoints
@@ -481,17 +482,23 @@ class OptimizerManager(Optimizer):
             "auto_compact": store.auto_compact,
             "unwrapped": table.is_closed,
         }
-        return MANAGER.encode(fields if table.is_closed else fields | self._facts())
+        return MANAGER.pickle(fields if table.is_closed else fields | self._facts())
 
     def __setstate__(self, state: Any) -> None:
-        fields, self._guard = MANAGER.unpickle(state), Guard()
-        table = ParamTable(fields["optimizer"], fields["model"], track_grads=fields["track_grads"])
-        self._assemble(table, Backends(fields["backend"], table.rule), fields["auto_compact"])
+        optimizer = (fields := MANAGER.unpickle(state))["optimizer"]
+        if is_managed(optimizer) and not fields["unwrapped"]:  # A shallow copy has come first.
+            vars(self).update(vars(optimizer.add_param_group.act.args[0]), _kept=[optimizer])
+            return
+        table = ParamTable(optimizer, fields["model"], track_grads=fields["track_grads"])
+        backends = Backends("torch" if fields["unwrapped"] else fields["backend"], table.rule)
+        self._guard = Guard()
+        self._assemble(table, backends, fields["auto_compact"])
         if fields["unwrapped"]:
-            self._wiring.disconnect()
+            table.close()
         else:
             pickling.from_fields(table, self._store, fields)
             self._connect(engine_for(table, table.model), packing=False)
+            self._kept[1:] = table.schedules.roots  # Nothing else may have come along to hold them.
 
     # Its parts
 

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from optimgr._edit import Edit
 from optimgr._errors import warn
 from optimgr._guard import Guard
-from optimgr._native.optimizers import STEPPED, OwnHook
+from optimgr._native.optimizers import STEPPED, OwnHook, is_step_watched
 from optimgr._state import StateStore, catch_up, conform, memory, unparked
 from optimgr._step.gradients import refuse_regions
 from optimgr._step.stepper import Stepper
@@ -81,7 +81,9 @@ class Wiring:
 
     def _check(self) -> None:
         self._stepper.check_for_own_step()
-        self._watch = None if self._table.rule.stock else GroupWatch(self._table.groups)
+        # What someone else's hook writes in a group could not be told from what the step does.
+        blind = self._table.rule.stock or is_step_watched(self._table.optimizer, post_hooks=1)
+        self._watch = None if blind else GroupWatch(self._table.groups)
 
     def _after_step(self, *_: Any) -> None:
         if self._watch is not None and not self._stepper.is_stepping:

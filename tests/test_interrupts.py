@@ -1,15 +1,18 @@
 """A call happens whole or not at all, whenever a signal comes."""
 
+import _thread
+import faulthandler
 import os
 import signal
 import sys
 import warnings
+from functools import partial
 
 import pytest
 import torch
 from torch import nn, optim
 
-from optimgr import OptimgrError, OptimizerManager
+from optimgr import OptimgrError, OptimizerManager, part
 from tests.invariants import violations
 from tests.moments import handling, interrupt, run_with, spread
 from tests.operations.support import fingerprint, fit, managed_net, refused, run_python
@@ -173,3 +176,55 @@ def test_a_call_from_the_middle_of_an_edit_is_refused():
     finally:
         sys.setprofile(None)
     assert (outcomes, manager.stats().tensors) == ({"refused"}, 4)
+
+
+@pytest.mark.parametrize("through", ["track_grads", "a view part"])
+def test_ctrl_c_in_backward_leaves_no_gradient_behind_for_the_next_step(through):
+    params = make_params((3,), (3,))
+    manager = OptimizerManager(optim.SGD(params), track_grads=through == "track_grads")
+    used = params if through == "track_grads" else [part(p)[:] for p in params]
+    # No Python runs in it, so the first hook of ours is where the interrupt is raised.
+    interrupt = partial(next, map(_thread.interrupt_main, [signal.SIGINT]))
+    (loss := sum(tensor.sum() for tensor in used)).register_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        loss.backward()
+    manager.zero_grad()
+    sum(tensor.sum() for tensor in used).backward()
+    assert [p.grad.to_dense().tolist() for p in params] == [[1.0] * 3] * 2
+
+
+def test_any_signals_handler_waits_and_keeps_what_was_put_before_it_later(tmp_path):
+    manager, seen = OptimizerManager(optim.SGD(make_params((2,)))), []
+    before = signal.signal(signal.SIGWINCH, lambda *_: seen.append("handled"))
+
+    def targets():
+        signal.raise_signal(signal.SIGWINCH)
+        yield from manager.groups
+        seen.append("read")
+
+    try:
+        manager.stats(), manager.stats()
+        with (tmp_path / "dump").open("w") as dump:
+            faulthandler.register(signal.SIGWINCH, dump, chain=True)
+            manager.freeze(targets())
+            signal.raise_signal(signal.SIGWINCH)
+            faulthandler.unregister(signal.SIGWINCH)
+    finally:
+        signal.signal(signal.SIGWINCH, before)
+    assert seen == ["read", "handled", "handled"]
+    assert (tmp_path / "dump").stat().st_size
+
+
+class Stacked(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.weight = nn.Parameter(torch.ones(4, 4, 4))
+
+
+@pytest.mark.parametrize(
+    ("make", "keep"), [(Stacked, [1, 2]), (partial(nn.Conv1d, 4, 4, 3, groups=4), [])]
+)
+def test_a_layer_with_odd_sizes_is_pruned_whole(make, keep):
+    model = nn.Sequential(make(), nn.BatchNorm1d(4))
+    OptimizerManager(optim.SGD(model.parameters()), model).prune(model, keep)
+    assert len(model[0].weight) == len(model[1].running_mean) == model[1].num_features == len(keep)

@@ -1,8 +1,12 @@
 """Looking changes nothing and never shows a subset, from a thread, a hook or half-way by hand."""
 
+from concurrent.futures import Future
+from threading import Thread
+
 import pytest
 import torch
 from torch import optim
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from optimgr import OptimizerManager, part
 from tests.moments import Other, run_with, spread
@@ -159,3 +163,68 @@ def test_a_parked_parameter_blocks_no_checkpoint_and_no_step_of_the_others():
     resumed = OptimizerManager(optim.Adam(params))
     resumed.load_state_dict(saved)
     solos.train(resumed)
+
+
+def on_a_thread(act):
+    """Raises `TimeoutError` where it would wait for the caller."""
+    done = Future()
+    Thread(target=lambda: done.set_result(act()), daemon=True).start()
+    return done.result(timeout=30)
+
+
+def test_inside_own_code_a_thread_can_print_the_manager_and_add_up_its_lists():
+    (optimizer, manager, params), seen = one_of_five(), []
+    optimizer.during = lambda: seen.append(
+        on_a_thread(lambda: (repr(manager), len([] + optimizer.param_groups[0]["params"])))
+    )
+    manager.step(only=params[2])
+    assert seen == [(repr(manager), 5)]
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_a_hook_that_a_subclass_fires_again_sees_all_and_holds_up_no_look(everywhere):
+    (_, manager, params), seen = one_of_five(), []
+
+    def hook(*_):
+        seen.append(len(manager.param_groups[0]["params"]))
+        seen.append(on_a_thread(manager.stats).tensors)
+
+    with (register_optimizer_step_post_hook if everywhere else manager.register_step_post_hook)(
+        hook
+    ):
+        manager.step(only=params[2])
+    assert seen == [5] * 4
+
+
+def test_a_closure_may_clear_gradients_on_a_worker_thread():
+    _, manager, params = one_of_five()
+    manager.step(lambda: on_a_thread(manager.zero_grad))
+    assert params[2].grad is None
+
+
+def test_a_look_while_an_entry_is_away_keeps_the_counts_by_row():
+    looked_at, control = Run(optim.Adam), Run(optim.Adam)
+    away = looked_at.manager.state.pop(looked_at.model.rows)
+    looked_at.manager.stats(), looked_at.manager.state_dict(), looked_at.manager.snapshot()
+    looked_at.manager.state[looked_at.model.rows] = away
+    looked_at.step(), control.step()
+    assert looked_at.picture() == control.picture()
+
+
+def test_a_class_that_loads_by_itself_may_ask_for_stats_meanwhile():
+    class Loading(optim.Adam):
+        def load_state_dict(self, saved):
+            super().load_state_dict(saved)
+            seen.append((manager.stats().tensors, len(manager.groups)))
+
+    manager, seen = OptimizerManager(Loading(make_params((2,), (3,)))), []
+    manager.load_state_dict(manager.state_dict())
+    assert seen == [(2, 1)]
+
+
+def test_a_rate_can_be_read_in_a_whole_graph():
+    manager = OptimizerManager(optim.SGD(make_params((2,)), lr=0.5))
+    scale = torch.compile(
+        lambda x: x * manager.param_groups[0]["lr"], fullgraph=True, backend="eager"
+    )
+    assert scale(torch.ones(())) == 0.5

@@ -37,19 +37,12 @@ def describe(device: str) -> Machine:
     for package in _PACKAGES.split():
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    name_of = getattr(torch.get_device_module(device), "get_device_name", str)
+    name = getattr(torch.get_device_module(device), "get_device_name", str)(device)
     processor = platform.machine()
     with suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    return Machine(
-        system=platform.platform(),
-        processor=processor,
-        cores=cores(),
-        threads=torch.get_num_threads(),
-        load=psutil.getloadavg()[0],
-        device=name_of(device),
-        versions=versions,
-    )
+    threads, load = torch.get_num_threads(), psutil.getloadavg()[0]
+    return Machine(platform.platform(), processor, cores(), threads, load, name, versions)
 
 
 @functools.cache

@@ -91,7 +91,7 @@ def _misfit(rule: Rule, tensor: Tensor, entry: Mapping[str, Any], kind: Kind | N
     if rule.stock and rule.counts_steps and entry:
         if not is_count(entry.get("step")):
             return "its state has no step count"
-        for key in (p.key for p in rule.planes if p.when is None and p.key not in entry):
+        for key in sorted({*rule.scalars, *(p.key for p in rule.planes if not p.when)} - {*entry}):
             return f"its state has no {key!r}"
     for key, value in entry.items():
         if not isinstance(value, Tensor):

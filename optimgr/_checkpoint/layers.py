@@ -6,7 +6,7 @@ from torch import nn
 
 from optimgr._checkpoint.metadata import Metadata
 from optimgr._edit import Edit
-from optimgr._edit.storage import REGROUPED, regroup
+from optimgr._edit.storage import REGROUPED
 from optimgr._table import ParamTable, model as tree
 
 if TYPE_CHECKING:
@@ -52,7 +52,8 @@ def restore(edit: Edit, table: ParamTable, metadata: Metadata, fit: "Fit") -> No
             if path in rows and isinstance(layer, nn.Embedding | nn.EmbeddingBag):
                 edit.then(setattr, layer, "padding_idx", rows[path])
             elif path in groups and isinstance(layer, nn.GroupNorm):
-                edit.then(regroup, layer, groups[path])
+                edit.then(vars(layer).setdefault, REGROUPED, layer.num_groups)
+                edit.then(setattr, layer, "num_groups", groups[path])
     wanted, strangers = dict(fit.held), set(table.tensors_at(fit.missing))
     spare = (item for item in table.holds.layers().items() if item[0] not in wanted)
     edit.hold({k: v for k, v in spare if strangers.isdisjoint(tree.direct_parameters(k))}, False)

@@ -33,9 +33,7 @@ def load(
 ) -> LoadResult:
     saved, strict, by_position = asked
     if not isinstance(saved, Mapping):
-        raise InvalidTypeError(
-            f"load_state_dict takes the dict that state_dict() returned, not {saved!r:.80}."
-        )
+        raise InvalidTypeError(f"Loading takes the dict from state_dict(), not {saved!r:.80}.")
     saved = hooks.before(dict(saved))
     with collector_paused(), torch.inference_mode(False), torch.no_grad():
         metadata = (checkpoint := reading.read(saved, strict=strict)).metadata

@@ -34,7 +34,10 @@ def to_fields(table: ParamTable, store: StateStore) -> dict[str, Any]:
         "layout_of": kinds,
         "given": by_place(names.given),
         "last_seen": by_place(names.last_seen),
-        "outsiders": list(names.outsiders.values()),
+        "outsiders": [
+            *names.outsiders.values(),
+            *(table.tensors[s] for s in table.unlisted.values()),
+        ],
         "departed": sorted(names.departed),
         "issuer": names.issuer,
         "frozen_cells": by_place(table.frozen_cells),

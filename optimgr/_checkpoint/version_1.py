@@ -14,7 +14,7 @@ import numpy as np
 from optimgr import _results
 from optimgr._formats import MANAGER, SNAPSHOT
 from optimgr._schedules.lists import Kind
-from optimgr._table import Group, GroupRecord
+from optimgr._table.groups import Group, GroupRecord, _Options
 from optimgr._verbs.snapshots import Snapshot
 
 
@@ -133,8 +133,9 @@ _GONE: dict[str, dict[str, Any]] = {
     "_operations.snapshots": {"Snapshot": Snapshot},
     "_operations.syncing": {"SyncResult": _results.SyncResult},
     "_operations.wrapping": {"_Wiring": _Wiring},
-    "_registry.groups": {"Group": _Group, "GroupRecord": _GroupRecord},
+    "_registry.groups": {"Group": _Group, "GroupRecord": _GroupRecord, "_Options": _Options},
     "_schedules.columns": {"Kind": Kind},
+    "lightning._shapes": {"_match_shapes": _Wiring.before_step},
 }
 
 

@@ -78,7 +78,7 @@ class Edit:
 
     def unseen(self) -> AbstractContextManager[None]:
         """For changes that are made at once, and undone `unless_applied`."""
-        return self._guard.admitting(Admits.NOTHING)
+        return self._guard.admitting(Admits.REPORTS)
 
     # Membership
 
@@ -199,9 +199,8 @@ class Edit:
                 resize_in_place(tensor, values)
                 table.note_layout(slot)
 
-        self._exchange(
-            slot, self._suited(state, tensor if values is None else values, slot), resize
-        )
+        suited = self._suited(state, tensor if values is None else values, slot)
+        self._exchange(slot, suited, resize)
 
     def put_group_state(self, record: GroupRecord, options: Mapping[str, Any]) -> None:
         keys = self._table.groups.state_keys

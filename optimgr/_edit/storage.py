@@ -13,7 +13,7 @@ from optimgr._state import Splice
 
 _TRANSPOSED = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 _FRESH_STATISTICS = {"running_mean": 0.0, "running_var": 1.0}
-REGROUPED = "_optimgr_regrouped"
+REGROUPED = "_optimgr_regrouped"  # How many groups a GroupNorm had, and takes again when it can.
 
 
 def resize_in_place(tensor: Tensor, values: Tensor) -> None:
@@ -59,14 +59,14 @@ def refit(module: nn.Module) -> None:
     if not isinstance(weight, Tensor):
         return
     shape = tuple(weight.shape)
-    if isinstance(module, nn.Linear):
+    if isinstance(module, nn.Linear) and len(shape) == 2:
         module.out_features, module.in_features = shape
     elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
         module.num_embeddings, module.embedding_dim = shape
     elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d | _TRANSPOSED):
         if 1 < module.groups == module.in_channels == module.out_channels and shape[1] == 1:
             module.groups = shape[0]  # Depthwise: one group for each channel.
-        if shape[0] % module.groups:
+        if shape[0] % max(module.groups, 1):
             warn(
                 f"A {type(module).__name__} now has {shape[0]} filters, which do not divide into "
                 f"its {module.groups} groups, so it cannot run. Keep as many in each group."
@@ -79,9 +79,13 @@ def refit(module: nn.Module) -> None:
     elif isinstance(module, nn.PReLU):
         module.num_parameters = shape[0]
     elif isinstance(module, nn.GroupNorm):
-        module.num_channels = channels = shape[0]
-        if channels % (before := module.num_groups):
-            regroup(module, math.gcd(before, channels))
+        before, channels = vars(module).get(REGROUPED, module.num_groups), shape[0]
+        if math.gcd(before, module.num_channels) != module.num_groups:  # Not our doing.
+            before = module.num_groups
+        module.num_channels = channels
+        if (groups := math.gcd(before, channels)) != module.num_groups:
+            vars(module).update({"num_groups": groups, REGROUPED: before})
+        if groups != before:
             warn(
                 f"A GroupNorm now has {channels} channels, which do not divide into its {before} "
                 f"groups, so it takes {module.num_groups}. That changes what it computes. To avoid "
@@ -89,10 +93,6 @@ def refit(module: nn.Module) -> None:
             )
     elif isinstance(module, nn.LayerNorm | nn.RMSNorm):
         module.normalized_shape = shape
-
-
-def regroup(layer: nn.GroupNorm, groups: int) -> None:
-    vars(layer).update({"num_groups": groups, REGROUPED: True})
 
 
 def spliced_statistics(module: nn.Module, splice: Splice) -> list[tuple[Tensor, Tensor]]:

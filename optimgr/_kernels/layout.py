@@ -95,9 +95,7 @@ def has_memory(tensor: Tensor) -> bool:
 def require_memory(tensor: Tensor, describe: Callable[[Tensor], str] | None = None) -> None:
     if not has_memory(tensor):
         what = describe(tensor) if describe else f"a tensor of shape {tuple(tensor.shape)}"
-        raise ConflictError(
-            f"The storage of {what} has been freed or shrunk. Bring its values back first."
-        )
+        raise ConflictError(f"The storage of {what} has been freed or shrunk. Refill it first.")
 
 
 def is_one_stretch(tensor: Tensor) -> bool:

@@ -47,9 +47,7 @@ def size_of(_: Any, like: Any) -> Any:
 @intrinsic
 def cast(_: Any, value: Any, like: Any) -> Any:
     """`value` in the type of `like`, which keeps float32 arithmetic from widening."""
-    return like(value, like), lambda context, code, _, args: context.cast(
-        code, args[0], value, like
-    )
+    return like(value, like), lambda ctx, code, _, args: ctx.cast(code, args[0], value, like)
 
 
 @intrinsic

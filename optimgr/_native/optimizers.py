@@ -34,11 +34,11 @@ class OwnHook:
     """One of a manager's. A copy of an optimizer has no manager, so there it is `plain` or idle."""
 
     def __init__(self, act: Hook | None = None, owner: Any = None, plain: Any = None) -> None:
-        self._act, self._plain = act, plain
+        self.act, self._plain = act, plain
         self._owner: Any = None if owner is None else weakref.ref(owner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._act and self._act(*args, **kwargs)
+        return self.act and self.act(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (OwnHook, ()) if self._plain is None else (partial, (self._plain, self._owner()))
@@ -57,17 +57,18 @@ def has_patched_step(optimizer: Optimizer) -> bool:
     return not (hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step)
 
 
-def is_step_watched(optimizer: Optimizer) -> bool:
-    """Whether a profiler is on, or there are step hooks besides the manager's one pre-hook."""
+def is_step_watched(optimizer: Optimizer, post_hooks: int = 0) -> bool:
+    """Whether a profiler is on, or there are step hooks besides the manager's own."""
     held, (before, after) = vars(optimizer), _STEP_TABLES
-    own = len(held.get(before, _UNKNOWN)) > 1 or held.get(after, _UNKNOWN)
+    own = len(held.get(before, _UNKNOWN)) > 1 or len(held.get(after, _UNKNOWN)) > post_hooks
     return bool(own or _GLOBAL_PRE or _GLOBAL_POST or _is_profiled())
 
 
 @contextmanager
 def step_hooks_wrapped(optimizer: Optimizer, wrap: Callable[[Hook], Hook]) -> Iterator[None]:
     """For a subclass, which fires them once more when it calls its parent's `step`."""
-    tables = [(table, dict(table)) for table in map(vars(optimizer).get, _STEP_TABLES) if table]
+    everywhere = *map(vars(optimizer).get, _STEP_TABLES), _GLOBAL_PRE, _GLOBAL_POST
+    tables = [(table, dict(table)) for table in everywhere if table]
     try:
         for table, hooks in tables:
             table.update({key: wrap(hook) for key, hook in hooks.items()})

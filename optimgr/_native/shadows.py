@@ -135,9 +135,7 @@ def _shadow_class(module: nn.Module) -> type[nn.Module]:
         return type(module)
     # Under `parametrize.cached()`, torch's properties would share a cache with the real module.
     names = module.get_submodule("parametrizations")._modules
-    uncached = {
-        n: property(partial(lambda n, layer: layer.parametrizations[n](), n)) for n in names
-    }
+    uncached = {n: property(partial(lambda n, it: it.parametrizations[n](), n)) for n in names}
     return type(type(module).__name__, (type(module),), uncached)
 
 

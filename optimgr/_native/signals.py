@@ -12,6 +12,7 @@ import signal
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 from threading import get_ident, main_thread
 from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar
@@ -20,15 +21,13 @@ T = TypeVar("T")
 
 _quick: Any = sys.modules.get("_signal", signal)  # The public functions take 13 times as long.
 _handler_of, _install = _quick.getsignal, _quick.signal
-_NAMES = "INT TERM HUP QUIT USR1 USR2 ALRM CHLD XCPU BREAK"  # Those that stop or steer a run.
-_NUMBERS = [int(getattr(signal, f"SIG{n}")) for n in _NAMES.split() if hasattr(signal, f"SIG{n}")]
-# Installing a handler wipes out one that a C library has put before Python's, so that is put back.
-# Looking costs a twentieth of a small step, and is repeated only after an import or a new handler.
+_NUMBERS = sorted(map(int, signal.valid_signals()))
+# Installing a handler wipes out its flags, and one that a C library has put before Python's. To put
+# them back costs a twentieth of a small step, so plain Ctrl-C is looked at only after an import.
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
 _Action = ctypes.c_int64 * 32
-_only_pythons: dict[int, tuple[int, int]] = {}
 
-_state = SimpleNamespace(put_off=False, main=main_thread().ident)
+_state = SimpleNamespace(put_off=False, main=main_thread().ident, plain_since=0)
 _due: dict[int, Callable[[], object]] = {}
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=lambda: vars(_state).update(put_off=False, main=get_ident()))
@@ -49,15 +48,15 @@ def put_off(act: Callable[..., T], *args: Any) -> T:
     swaps = []
     try:
         _state.put_off = True
-        for number in _NUMBERS:
-            handler = _handler_of(number)
-            if callable(handler) and getattr(handler, "func", 0) != _stand_in:
-                known = _only_pythons.get(number) == (id(handler), len(sys.modules))
+        for number in compress(_NUMBERS, map(callable, map(_handler_of, _NUMBERS))):
+            if getattr(handler := _handler_of(number), "func", 0) != _stand_in:
+                is_plain = handler is signal.default_int_handler and number == signal.SIGINT
+                known = is_plain and _state.plain_since == len(sys.modules)
                 action = None if known else _action_of(number)
                 swaps.append((number, handler, stand_in := partial(_stand_in, handler), action))
                 _install(number, stand_in)
-                if action and action[0] == _action_of(number)[0]:
-                    _only_pythons[number] = id(handler), len(sys.modules)
+                if is_plain and action and action[0] == _action_of(number)[0]:
+                    _state.plain_since = len(sys.modules)
         return act(*args)
     finally:
         try:

@@ -32,6 +32,7 @@ class Kernel:
         self._has_betas = numbers.startswith("betas")
         self._read = itemgetter(*numbers.removeprefix("betas").split(), *flags.split())
         fields = [(key, "d") for key in numbers.replace("betas", "beta1 beta2").split()]
+        self._numbers = len(fields)
         fields += [(key, "?") for key in flags.split()]
         self.names = [key for key, _ in fields]
         self.record = np.dtype(fields, align=True)
@@ -46,7 +47,9 @@ class Kernel:
             self._write(records, row * self.record.itemsize, *values)
         except (KeyError, TypeError, struct.error):
             return None
-        return values
+        # Set by hand, such values make torch raise or take another branch.
+        is_odd = min(values[: self._numbers]) < 0 or (self._has_betas and max(values[:2]) >= 1)
+        return None if is_odd else values
 
 
 def obstacle(group: Group) -> str | None:
@@ -89,7 +92,7 @@ class Rule:
     eager: bool = False  # Makes state in its constructor, not in its first step.
     counts_steps: bool = True  # Has a "step" in its state.
     scalars: tuple[str, ...] = ()  # Further state that is one number per tensor.
-    planes: tuple[Plane, ...] = ()  # Listed where a kernel or a non-zero fresh value needs them.
+    planes: tuple[Plane, ...] = ()
     kernel: Kernel | None = None
 
     # What it can do

@@ -2,8 +2,9 @@
 
 import copy
 import operator
+from functools import partial
 from typing import Any, cast
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor
@@ -44,9 +45,7 @@ def part(parameter: Tensor) -> "Parts":
         why = " fully_shard reduces whole tensors." if hasattr(parameter, "device_mesh") else ""
         raise InvalidTypeError(f"part takes a plain dense tensor, not this {type(parameter)}.{why}")
     if not (parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex())):
-        raise InvalidValueError(
-            "part takes a floating-point leaf tensor. Pass the parameter itself, then index."
-        )
+        raise InvalidValueError("part takes a floating-point leaf: pass the parameter, then index.")
     return Parts(parameter)
 
 
@@ -106,12 +105,20 @@ def _view(parameter: Tensor, window: Window, shape: tuple[int, ...]) -> Tensor:
     leaf = window.read(parameter.detach()).view(shape).detach()
     if not leaf.is_inference():
         leaf.requires_grad_().register_post_accumulate_grad_hook(hand_over)
+        leaf.register_hook(partial(_drop_leftover, ref(leaf)))
     # A copy of a model that keeps this part needs a part of its own parameter, not a bare leaf.
     vars(leaf).update(
         __reduce_ex__=lambda _: (operator.getitem, (Parts(parameter), _index_of(window, shape))),
         __deepcopy__=lambda memo: _view(copy.deepcopy(parameter, memo), window, shape),
     )
     return leaf
+
+
+@never_compiled
+def _drop_leftover(held: "ref[Tensor]", _: Tensor) -> None:
+    """Ctrl-C in the last backward pass may have kept a gradient from being handed over."""
+    if (leaf := held()) is not None:
+        leaf.grad = None
 
 
 def _index_of(window: Window, shape: tuple[int, ...]) -> tuple[Any, ...]:

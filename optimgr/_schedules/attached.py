@@ -51,9 +51,8 @@ class Schedules:
                 "take its functions and bounds from. Add a group, then build the scheduler."
             )
         members = family([root])
-        columns = [
-            c for each in members if each not in known for c in lists.columns_of(each, count)
-        ]
+        new = [each for each in members if each not in known]
+        columns = [column for each in new for column in lists.columns_of(each, count)]
         for column in columns:
             if len(column.read()) != count:
                 raise ConflictError(

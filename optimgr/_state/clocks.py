@@ -35,12 +35,9 @@ class Clocks:
         Where the optimizer counts no steps, 1 says only that the first one has been taken.
         """
         count = int(entry.get("step", any(value is not None for value in entry.values())))
+        keys = (k for k, v in entry.items() if k != "step" and rule.is_scalar(k, v, tensor.shape))
         with torch.inference_mode(False):
-            scalars = {
-                key: as_grid(value, tensor.device)
-                for key, value in entry.items()
-                if key != "step" and rule.is_scalar(key, value, tensor.shape)
-            }
+            scalars = {key: as_grid(entry[key], tensor.device) for key in keys}
             return cls(torch.tensor(count, dtype=torch.int32, device=tensor.device), scalars)
 
     @property

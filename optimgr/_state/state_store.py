@@ -85,13 +85,14 @@ class StateStore:
         cells, offloaded = table.frozen_cells.get(slot), self.offloaded.get(slot, ())
         return ParamState(self.peek(slot), self.clocks(slot), cells, offloaded, pending)
 
-    def clocks(self, slot: int) -> Clocks | None:
+    def clocks(self, slot: int, *, looking: bool = False) -> Clocks | None:
         """The slot's clocks by cell, if it has any, after what the user did to its entry."""
         if (clocks := self._clocks.get(slot)) is None:
             return None
         entry = self.loose.get(tensor := self.table.tensors[slot])
         if not (entry and clocks.describes(entry)):
-            del self._clocks[slot]
+            if not looking:  # The entry may only be away for a moment.
+                del self._clocks[slot]
             if entry and clocks.differ:
                 warn(
                     f"The state of {self.table.describe(tensor)} was replaced, so its elements, "
@@ -105,7 +106,7 @@ class StateStore:
 
     def all_clocks(self) -> dict[int, Clocks]:
         listed = [slot for slot in self._clocks if self.table.columns.group[slot]]
-        return {slot: clocks for slot in listed if (clocks := self.clocks(slot))}
+        return {slot: clocks for slot in listed if (clocks := self.clocks(slot, looking=True))}
 
     def had_uneven_clocks(self, slot: int) -> bool:
         """Whatever has become of its entry since."""

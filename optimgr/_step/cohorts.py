@@ -44,7 +44,7 @@ def plan(table: ParamTable, store: StateStore, slot: int, pieces: list[Piece]) -
     """Compute the new values and state, and return what writes them."""
     rule, tensor, record = table.rule, table.tensors[slot], table.record_of(slot)
     if rule.stock:
-        options.check_usable(record)
+        options.check_usable(record, table.optimizer.defaults)
     group, depth = record.options, max(piece.region.depth for piece in pieces)
     live, clocks = store.open_cells(slot, depth)
     for held in tensors_in(live):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from optimgr._columns import Ints, split_by
 from optimgr._guard import Admits, Guard
-from optimgr._native.optimizers import step_hooks_wrapped, step_without_hooks
+from optimgr._native.optimizers import has_patched_step, step_hooks_wrapped, step_without_hooks
 from optimgr._state import StateStore
 from optimgr._table import MEMBER_KEYS, GroupWatch, ParamTable
 
@@ -39,7 +40,8 @@ def showing(
     listing, optimizer = _Listing(table, tensors), table.optimizer
 
     def whole_for(hook: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args: listing.paused()(hook)(*args) if guard.is_mine else hook(*args)
+        whole = partial(guard.aside, hook) if admits is Admits.CHANGES else listing.paused()(hook)
+        return lambda *args: (whole if guard.is_mine else hook)(*args)
 
     try:
         listing.show()
@@ -59,7 +61,8 @@ class _Listing:
 
     def show(self) -> None:
         table, self._hidden = self._table, []
-        self._watch = None if table.rule.stock else GroupWatch(table.groups)
+        is_own = not (table.rule.stock or has_patched_step(table.optimizer))
+        self._watch = GroupWatch(table.groups) if is_own else None
         if self._tensors is None:
             return
         slots = table.slots_of(self._tensors)
@@ -98,6 +101,9 @@ class _Some(list[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self.copy(),)
+
+    def __radd__(self, other: list[Any]) -> list[Any]:
+        return other + self.copy()
 
 
 def _by_thread(method: Any) -> Any:

@@ -129,7 +129,7 @@ class Stepper:
         regional = gradients.all_regional(table, store, found)
         own, steps = found.slots[~regional], self._plan_regions(found.where(regional), reading)
         for key in np.unique(table.columns.group[own]).tolist() if rule.stock else ():
-            opts.check_usable(table.groups.by_key[key])
+            opts.check_usable(table.groups.by_key[key], table.optimizer.defaults)
         # Some optimizers count a step in which they have nothing to do.
         runs = len(own) or rule.couples_tensors or not (rule.stock or regional.any())
         return own if runs else None, steps

@@ -94,9 +94,9 @@ class Group:
     def __init__(self, record: GroupRecord) -> None:
         self._record, record.seen_as = record, weakref.ref(self)
 
-    def __getstate__(self) -> tuple[int, dict[str, Any]]:
+    def __getstate__(self) -> dict[str, Any]:
         record = self._record
-        return GROUP.encode({key: getattr(record, key) for key in ("options", "start", "label")})
+        return GROUP.pickle({key: getattr(record, key) for key in ("options", "start", "label")})
 
     def __setstate__(self, state: Any) -> None:
         fields = GROUP.unpickle(state)
@@ -150,9 +150,7 @@ class _Options(MutableMapping[str, Any]):
     @staticmethod
     def _checked(key: str) -> str:
         if key in MEMBER_KEYS:
-            raise errors.UnknownNameError(
-                f"{key!r} is no option. Use add, remove or move for members."
-            )
+            raise errors.UnknownNameError(f"{key!r} is no option. Use add, remove or move.")
         return key
 
 
@@ -223,10 +221,8 @@ class Groups:
             raise errors.InvalidTypeError(
                 f"A group is a name, a position or a Group, not {group!r}."
             )
-        if not -len(self.records) <= group < len(self.records):
-            raise errors.OutOfRangeError(
-                f"There is no group {group}: there are {len(self.records)}."
-            )
+        if not -(size := len(self.records)) <= group < size:
+            raise errors.OutOfRangeError(f"There is no group {group}: there are {size}.")
         return self.records[group]
 
     def _new_label(self, taken: set[str]) -> str:

@@ -20,10 +20,8 @@ from optimgr._table.groups import MEMBER_KEYS, GroupRecord, Groups
 from optimgr._table.table import ParamTable
 
 _NEVER_NEGATIVE = ("lr", "weight_decay", "momentum", "eps")
-_READ_BY_EVERY_STEP = (
-    *_NEVER_NEGATIVE,
-    *["alpha", "lr_decay", "rho", "momentum_decay", "lambd", "t0"],
-)
+_FACTORS = ("betas", "alpha", "lr_decay", "rho", "momentum_decay", "lambd", "t0")
+_READ_BY_EVERY_STEP = (*_NEVER_NEGATIVE, *_FACTORS)
 _NOT_OWN = frozenset({*MEMBER_KEYS, "name", *SCHEDULER_KEYS})
 
 
@@ -67,17 +65,13 @@ def likeness(value: Any) -> float:
     return hash(value) % 1_000_003 if isinstance(value, str) else 0
 
 
-def check_usable(record: GroupRecord) -> None:
+def check_usable(record: GroupRecord, defaults: Mapping[str, Any]) -> None:
     """Refuse what would stop one of torch's own steps after it has begun to change state."""
-    group = record.options
-    numbers = [(key, group[key]) for key in _READ_BY_EVERY_STEP if key in group]
-    betas = group.get("betas", ())
-    numbers += [("betas", beta) for beta in (betas if isinstance(betas, Iterable) else [betas])]
-    for key, value in numbers:
-        if value is None or isinstance(value, str):
-            raise InvalidTypeError(
-                f"Group {record.name!r} has {key}={group[key]!r}, and a step needs a number."
-            )
+    for key in filter(defaults.__contains__, _READ_BY_EVERY_STEP):
+        value = record.options.get(key, 0)
+        items = value if key == "betas" and isinstance(value, tuple | list) else [value]
+        if any(item is None or isinstance(item, str) for item in items):
+            raise InvalidTypeError(f"Group {record.name!r} has {key}={value!r}: it needs a number.")
 
 
 def check_known(table: ParamTable, given: Iterable[str], *, allow_extras: bool = False) -> None:
@@ -147,11 +141,11 @@ class GroupWatch:
         for options, before in self._before:
             after = _marks(options)
             keys = (before.keys() | after.keys()) - groups.state_keys
-            changed |= {key for key in keys if not same(before.get(key, ...), after.get(key, ...))}
+            changed |= {key for key in keys if before.get(key) != after.get(key)}
         groups.state_keys |= changed
         # If it had stepped before it was wrapped, the values that we first saw were not fresh.
         for record in groups.records if changed and groups.came_trained else ():
-            copy_keys(changed, own_options(defaults, defaults), record.start)
+            copy_keys(changed - {"lr"}, own_options(defaults, defaults), record.start)
 
 
 def copy_keys(keys: set[Any], source: Mapping[str, Any], target: dict[str, Any]) -> None:
@@ -163,10 +157,12 @@ def copy_keys(keys: set[Any], source: Mapping[str, Any], target: dict[str, Any])
             target.pop(key, None)
 
 
-def _marks(value: Any) -> Any:
+def _marks(value: Any, depth: int = 4) -> Any:
     """What differs after a value was replaced or changed in place, without reading a tensor."""
-    if isinstance(value, dict):
-        return {key: _marks(item) for key, item in value.items() if key not in MEMBER_KEYS}
-    if isinstance(value, list | tuple):
-        return list(map(_marks, value))
-    return str((id(value), version_of(value))) if isinstance(value, Tensor) else value
+    if depth and isinstance(value, dict):
+        return {k: [_marks(v, depth - 1)] for k, v in value.items() if k not in MEMBER_KEYS}
+    if depth and isinstance(value, list | tuple):
+        return [_marks(item, depth - 1) for item in value]
+    if isinstance(value, Tensor | np.ndarray):
+        return id(value), version_of(value) if isinstance(value, Tensor) else value.tobytes()
+    return value if isinstance(value, Real | str) else (id(value),)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
+from functools import lru_cache
 from types import MethodType
 
 import numpy as np
@@ -19,13 +20,15 @@ class _Pending:
 
     def __init__(self) -> None:
         self.flags = bytearray()  # By slot.
+        self.reports = 0  # How many have come to their end.
         self._log = array("q")
         self._is_exact = True  # Whether the log lists nothing that was discarded.
 
-    def add(self, slot: int, _: object = None) -> None:
+    def add(self, slot: int, reporter: object = None) -> None:
         if not self.flags[slot]:
             self.flags[slot] = True
             self._log.append(slot)
+        self.reports += reporter is not None
 
     def discard(self, slot: int) -> None:
         if slot < len(self.flags) and self.flags[slot]:
@@ -53,7 +56,8 @@ class Tracker:
     def __init__(self, tensors: list[Tensor]) -> None:
         self._tensors = tensors  # The table's list, by slot.
         self._pending = _Pending()
-        self._report = self._pending.add
+        # Ctrl-C in backward is raised on entering a hook. This wrapper counts calls before that.
+        self._report, self._lost = lru_cache(maxsize=0)(self._pending.add), 0
         self._key = object()
         self._may_be_stale = False
         self._canary = 0, 0  # A slot and its tensor's body, which show a swap of the whole model.
@@ -81,6 +85,7 @@ class Tracker:
                 self._canary = 0, 0
 
     def candidates(self) -> Ints:
+        self._recover()
         tensors, (canary, body) = self._tensors, self._canary
         if canary and body_of(tensors[canary]) != body:
             self._canary = 0, 0
@@ -95,7 +100,13 @@ class Tracker:
         return self._pending.slots()
 
     def reported(self, *, clear: bool) -> Ints:
+        self._recover()
         if not clear:
             return self._pending.slots()
         self._may_be_stale = False
         return self._pending.take()
+
+    def _recover(self) -> None:
+        if (lost := self._report.cache_info().misses - self._pending.reports) != self._lost:
+            self._lost = lost
+            self.watch()

@@ -107,16 +107,11 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str | int]]) -> list[s
         rows, rest = rows[: _MOST_ROWS - 1], rows[_MOST_ROWS - 1 :]
         sums = ["" if isinstance(c[0], str) else sum(c) for c in zip(*rest, strict=True)]
         rows = [*rows, (f"({len(rest):,} more)", *sums[1:])]
-    numeric = [not isinstance(cell, str) for cell in (rows[0] if rows else header)]
+    sides = ["<" if isinstance(cell, str) else ">" for cell in (rows[0] if rows else header)]
     cells = [header, *([c if isinstance(c, str) else f"{c:,}" for c in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if right else cell.ljust(width)
-            for cell, width, right in zip(row, widths, numeric, strict=True)
-        ).rstrip()
-        for row in cells
-    ]
+    template = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
+    return [template.format(*row).rstrip() for row in cells]
 
 
 def _short(value: Any) -> str:

@@ -64,11 +64,8 @@ def prune(
     _resize(edit, table, store, selection, splices, 0)
     statistics = {b for layer in _owners(table, selection, splices) for b in layer.buffers(False)}
     if skipped := [p for p in selection.tensors if not (table.slot_of(p) or p in statistics)]:
-        edit.then(
-            warn,
-            f"prune() left {', '.join(map(table.describe, skipped[:5]))} as it was, since it is "
-            "not managed. Cut it yourself, or add() it first.",
-        )
+        left = f"prune() left {', '.join(map(table.describe, skipped[:5]))} as it was"
+        edit.then(warn, f"{left}, since it is not managed. Cut it yourself, or add() it first.")
 
 
 def checked_dim(table: ParamTable, tensor: Tensor, dim: int) -> int:

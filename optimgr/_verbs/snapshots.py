@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from optimgr._copying import cloned
+from optimgr._copying import cloned, mapped
 from optimgr._edit import Edit, check_writable
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError
 from optimgr._formats import SNAPSHOT
@@ -41,9 +42,9 @@ class Snapshot:
     def __repr__(self) -> str:
         return f"<Snapshot of {len(self._saved)} parameters, {len(self._kept_buffers)} buffers>"
 
-    def __getstate__(self) -> tuple[int, dict[str, Any]]:
+    def __getstate__(self) -> dict[str, Any]:
         parameters = [item._asdict() for item in self._saved]
-        return SNAPSHOT.encode({"parameters": parameters, "buffers": self._kept_buffers})
+        return SNAPSHOT.pickle({"parameters": parameters, "buffers": self._kept_buffers})
 
     def __setstate__(self, state: Any) -> None:
         fields = SNAPSHOT.unpickle(state)
@@ -64,21 +65,19 @@ def take(
     if store and 0 < len(slots) < len(table):
         table.rule.refuse_if_coupled("save the state of only some")
     whole = table.whole_groups(slots) if store and not table.rule.stock else []
-    groups = {r: cloned(own_options(table.optimizer.defaults, r.options)) for r in whole}
+    groups = {r: mapped(_copied, own_options(table.optimizer.defaults, r.options)) for r in whole}
     saved = []
     for slot, tensor in zip(slots.tolist(), table.tensors_at(slots), strict=True):
         check_shape(table, slot, values=True)
-        entry, clocks = (store.peek(slot), store.clocks(slot)) if store else ({}, None)
+        entry = store.peek(slot) if store else {}
+        clocks = store.clocks(slot, looking=True) if store else None
         devices = {key: value.device for key, value in entry.items() if isinstance(value, Tensor)}
         state = cloned(store and (entry, clocks and (clocks.ticks, clocks.scalars)), device)
         layout, group = table.layout_of(slot)[:], groups.get(table.record_of(slot))
         saved.append(_Saved(tensor, layout, cloned(tensor, device), state, devices, group))
-    buffers = [
-        (module, name, cloned(buffer, device))
-        for module in targets.covered_modules(table.model, selection)
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    return Snapshot(saved, buffers)
+    modules = targets.covered_modules(table.model, selection)
+    buffers = ((module, *pair) for module in modules for pair in module.named_buffers("", False))
+    return Snapshot(saved, [(module, name, cloned(held, device)) for module, name, held in buffers])
 
 
 def restore(edit: Edit, table: ParamTable, store: StateStore, snapshot: Snapshot) -> None:
@@ -113,6 +112,10 @@ def restore(edit: Edit, table: ParamTable, store: StateStore, snapshot: Snapshot
     for record in table.whole_groups(slots) if table.groups.state_keys else ():
         if record.params and (options := saved[table.slot_of(record.params[0])].group):
             edit.put_group_state(record, options)
+
+
+def _copied(_: object, value: Any) -> Any:
+    return cloned(value) if isinstance(value, Tensor | np.ndarray) else value
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import attrs
 
+from optimgr._guard import Admits
 from optimgr._native.tensors import never_compiled
 from optimgr._state import catch_up
 
@@ -17,6 +18,7 @@ class Effect(enum.IntEnum):
     """What a verb does. From `STATE` on, every rank must call it alike."""
 
     REPORTS = enum.auto()  # It reads the manager.
+    CLEARS = enum.auto()  # It clears gradients, which a closure's worker threads may do.
     LOOKS = enum.auto()  # It reads the model's parameters too, past what FSDP has gathered.
     LOCAL = enum.auto()  # What it changes is one rank's own affair.
     STATE = enum.auto()  # It changes state or options, but not what trains.
@@ -44,7 +46,7 @@ def verb(effect: Effect, *, ordered: bool, in_plans: bool) -> Callable[[F], F]:
     """Declare a method of the manager. See `VerbSpec`."""
     changes = effect >= Effect.LOCAL
     settling = changes and effect is not Effect.SYNCS
-    concerns_ranks = effect not in (Effect.REPORTS, Effect.LOCAL)
+    concerns_ranks = effect not in (Effect.REPORTS, Effect.CLEARS, Effect.LOCAL)
 
     def declare(method: F) -> F:
         spec = VerbSpec(name=method.__name__, effect=effect, ordered=ordered, in_plans=in_plans)
@@ -59,7 +61,10 @@ def verb(effect: Effect, *, ordered: bool, in_plans: bool) -> Callable[[F], F]:
         @never_compiled
         @wraps(method)
         def call(manager: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return manager._guard.run(changes, carry_out, manager, args, kwargs)
+            guard = manager._guard
+            if effect is Effect.REPORTS and guard.admits is Admits.REPORTS and guard.is_mine:
+                return method(manager, *args, **kwargs)
+            return guard.run(changes, carry_out, manager, args, kwargs)
 
         return cast(F, call)
 

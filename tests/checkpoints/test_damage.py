@@ -125,3 +125,15 @@ def test_a_load_drops_a_gradient_of_the_old_shape_as_sync_does():
     model.weight.data = torch.ones(6, 2)
     manager.load_state_dict(OptimizerManager(optim.Adam(larger.parameters()), larger).state_dict())
     assert model.weight.grad is None
+
+
+@pytest.mark.parametrize("name", ["NAdam", "RAdam", "Adamax", "Adadelta", "ASGD", "Rprop"])
+def test_a_stock_entry_that_has_lost_any_key_is_refused(name):
+    stock = getattr(optim, name)(params := make_params((3,)))
+    train([(stock, params)], 1)
+    manager = OptimizerManager(type(stock)(params))
+    for key in stock.state[params[0]]:
+        saved = copy.deepcopy(stock.state_dict())
+        del saved["state"][0][key]
+        with refused(manager, ValueError, "has no"):
+            manager.load_state_dict(saved)

@@ -119,3 +119,32 @@ def test_state_that_shares_a_chunk_can_be_freed_and_filled_again(cls):
     del moment
     train([(manager, params), (stock, twins)], 2)
     assert_trained_alike(manager, params, stock, twins)
+
+
+@pytest.mark.parametrize(
+    ("cls", "options"),
+    [(optim.Adam, {"betas": (1.0, 0.9)}), (optim.Adagrad, {"lr_decay": -1.0})],
+)
+def test_a_value_on_which_torch_raises_is_not_stepped_into_nan(cls, options):
+    manager = OptimizerManager(cls(params := make_params((3,))))
+    train([(manager, params)], 1)
+    manager.param_groups[0].update(options)
+    with pytest.raises(ZeroDivisionError):
+        train([(manager, params)], 1)
+    assert params[0].isfinite().all()
+
+
+def test_a_negative_momentum_is_off_for_rmsprop_as_in_torch():
+    twins = twins_of(params := make_params((3,)))
+    manager, stock = OptimizerManager(optim.RMSprop(params)), optim.RMSprop(twins)
+    manager.param_groups[0]["momentum"] = stock.param_groups[0]["momentum"] = -0.5
+    train([(manager, params), (stock, twins)], 3)
+    assert torch.equal(params[0], twins[0])
+
+
+@pytest.mark.parametrize("own", [{"lr_decay": "cosine"}, {"momentum": None}])
+def test_a_key_of_the_users_own_may_hold_anything(own):
+    twins = twins_of(params := make_params((3,)))
+    manager = OptimizerManager(optim.Adamax([{"params": params, **own}]))
+    train([(manager, params), (optim.Adamax(twins), twins)], 2)
+    assert torch.equal(params[0], twins[0])

@@ -1,7 +1,9 @@
 """What an optimizer's step writes in its groups' dicts is state."""
 
 import pickle
+import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import optim
@@ -69,3 +71,49 @@ def test_a_snapshot_brings_it_back(steps):
         manager.restore(snapshot)
     train([(manager, params), (stock, twins)], 2)
     assert_same(params, twins)
+
+
+@pytest.mark.parametrize("by", ["pre-hook", "post-hook", "patch"])
+@pytest.mark.parametrize("directly", [False, True])
+def test_what_a_hook_or_a_patch_writes_is_no_state(by, directly):
+    optimizer = Adapting(params := make_params((3,)), lr=1.0)
+    step = optimizer.step
+
+    def halve(*_):
+        optimizer.param_groups[0]["lr"] /= 2
+
+    if by == "post-hook":
+        optimizer.register_step_post_hook(halve)
+    manager = OptimizerManager(optimizer)
+    if by == "pre-hook":
+        optimizer.register_step_pre_hook(halve)
+    elif by == "patch":
+        optimizer.step = lambda: (step(), halve())
+    train([(optimizer if directly else manager, params)], 2)
+    manager.reset_state()
+    assert optimizer.param_groups[0]["lr"] == 0.25
+
+
+class Untidy(Adapting):
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group.setdefault("counts", np.zeros(2))[0] += 1
+            group.setdefault("itself", group)
+        return super().step(closure)
+
+
+def test_a_group_may_hold_arrays_and_itself():
+    manager = OptimizerManager(Untidy(params := make_params((3,))))
+    train([(manager, params)], 2)
+    assert manager.param_groups[0]["counts"][0] == 2
+    manager.reset_state()
+    assert "counts" not in manager.param_groups[0]
+
+
+def test_a_snapshot_takes_an_option_that_cannot_be_copied():
+    params, lock = make_params((3,)), threading.Lock()
+    manager = OptimizerManager(Adapting([{"params": params, "lock": lock}]))
+    snapshot = manager.snapshot()
+    train([(manager, params)], 2)
+    manager.restore(snapshot)
+    assert (manager.param_groups[0]["k"], manager.param_groups[0]["lock"]) == (0, lock)

@@ -245,3 +245,12 @@ def test_a_swap_by_hand_warns_if_it_loses_something(had, recwarn):
     manager.stats()
     manager.step()
     assert ["step counts" in str(each.message) for each in recwarn] == [True] * (had != "neither")
+
+
+def test_a_group_norm_takes_its_groups_again_when_they_divide_again():
+    model = nn.Sequential(nn.GroupNorm(4, 16, affine=True))
+    manager = OptimizerManager(optim.SGD(model.parameters()), model)
+    with pytest.warns(UserWarning, match="so it takes 1"):
+        manager.prune(model, list(range(13)))
+    manager.grow("0.weight", torch.ones(3))
+    assert model[0].num_groups == 4

@@ -1,6 +1,7 @@
 """What is saved from now on has a version, names only public classes, and can be migrated."""
 
 import copy
+import gc
 import pickle
 import pickletools
 import sys
@@ -55,9 +56,9 @@ def test_an_optimizer_that_pickles_all_its_attributes_comes_back_plain():
 def test_a_pickle_from_a_later_version_asks_for_an_upgrade(kind):
     _, manager = managed_net()
     held = manager if kind == "manager" else manager.snapshot()
-    version, fields = held.__getstate__()
+    version, fields = held.__getstate__()["optimgr"]
     with pytest.raises(OptimgrError, match="Upgrade"):
-        object.__new__(type(held)).__setstate__((version + 1, fields))
+        object.__new__(type(held)).__setstate__({"optimgr": (version + 1, fields)})
 
 
 def test_a_checkpoint_goes_through_each_migration_since_its_version(monkeypatch):
@@ -76,3 +77,48 @@ def test_no_module_has_a_name_that_old_pickles_need():
         assert not path.with_suffix(".py").exists()
         assert not (path / "__init__.py").exists()
         assert f"optimgr.{name}" in sys.modules
+
+
+@pytest.mark.parametrize("name", ["_registry.groups _Options", "lightning._shapes _match_shapes"])
+def test_what_a_groups_options_and_a_module_under_a_trainer_named_is_still_found(name):
+    found = pickle.loads("coptimgr.{}\n{}\n.".format(*name.split()).encode())
+    assert pickle.loads(pickle.dumps(found)) is found
+
+
+def test_a_manager_and_its_shallow_copy_come_back_as_one():
+    model, manager = managed_net()
+    twin, first, second = copy.deepcopy((model, manager, copy.copy(manager)))
+    fit(model, manager), fit(twin, first), fit(model, manager), fit(twin, second)
+    assert_same(twin.state_dict(), model.state_dict(), exact=True)
+
+
+def test_an_unwrapped_manager_leaves_its_successor_alone_on_the_way_back():
+    model, old = managed_net()
+    manager = OptimizerManager(old.unwrap(), model)
+    fit(model, manager)
+    twin, copied, _ = copy.deepcopy((model, manager, old))
+    fit(model, manager), fit(twin, copied)
+    assert_same(twin.state_dict(), model.state_dict(), exact=True)
+
+
+def test_a_copy_keeps_a_scheduler_that_only_the_manager_refers_to():
+    manager = OptimizerManager(optim.SGD(make_params((2,)), lr=1.0))
+    manager.attach(scheduler := optim.lr_scheduler.StepLR(manager, 1, 0.5))
+    manager.step(), scheduler.step()
+    copied = copy.deepcopy(manager)
+    gc.collect()
+    assert copied.add(make_params((2,)), lr=0.5).options["lr"] == 0.25
+
+
+class Tagged(OptimizerManager):
+    def __getstate__(self):
+        return {**super().__getstate__(), "tag": self.tag}
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        self.tag = state["tag"]
+
+
+def test_a_subclass_can_add_to_what_is_pickled():
+    (manager := Tagged(optim.SGD(make_params((2,))))).tag = 3
+    assert pickle.loads(pickle.dumps(manager)).tag == 3

@@ -109,12 +109,9 @@ def _worker(context: Any, caller: Any, compiled: Any, like: Any) -> Any:
     with builder.goto_block(work):
         high = builder.add(low, size)
         high = builder.select(builder.icmp_signed("<", high, total), high, total)
-        status, _ = context.call_internal_no_propagate(
-            builder,
-            compiled.fndesc,
-            compiled.signature,
-            [low, high, *cgutils.unpack_tuple(builder, args)],
-        )
+        given = [low, high, *cgutils.unpack_tuple(builder, args)]
+        call = context.call_internal_no_propagate
+        status, _ = call(builder, compiled.fndesc, compiled.signature, given)
         with builder.if_then(status.is_error, likely=False):
             builder.store(cgutils.false_bit, sound)
         builder.branch(take)
