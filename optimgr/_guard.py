@@ -1,6 +1,5 @@
 """Making each call of a manager one moment for threads, signal handlers and hooks."""
 
-import enum
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from threading import RLock, get_ident
@@ -16,8 +15,8 @@ Pause = Callable[[], AbstractContextManager[Any]]
 _PATIENCE = 0.05  # Seconds between looks at signals, while a call waits for another thread's.
 
 
-class Admits(enum.IntEnum):
-    """Which calls the thread that is inside a call may make there."""
+class Admits:
+    """Which calls a thread may make from inside one. No enum, whose members are slow to read."""
 
     NOTHING = 0  # Facts are half written.
     REPORTS = 1  # Facts are as before the call, but the optimizer is not.
@@ -77,7 +76,7 @@ class Guard:
                 self._thread = get_ident()
 
     @contextmanager
-    def admitting(self, admits: Admits, pause: Pause = nullcontext) -> Iterator[None]:
+    def admitting(self, admits: int, pause: Pause = nullcontext) -> Iterator[None]:
         """Each call that is admitted, and each `aside`, runs within `pause()`."""
         before, self.admits, self._pause = (self.admits, self._pause), admits, pause
         try:

@@ -52,7 +52,8 @@ class Edit:
     def apply(self) -> None:
         """For a verb that reads its result off what it has done."""
         table, store, guard = self._table, self._store, self._guard
-        changes, self._changes, self._undoing, warnings = self._changes, [], [], list[Any]()
+        changes, self._changes, self._undoing = self._changes, [], []
+        warnings: list[Any] = []
         admits, guard.admits, token = guard.admits, Admits.NOTHING, postponed.set(warnings)
         try:
             for change, args in changes:

@@ -21,7 +21,9 @@ T = TypeVar("T")
 
 _quick: Any = sys.modules.get("_signal", signal)  # The public functions take 13 times as long.
 _handler_of, _install = _quick.getsignal, _quick.signal
-_NUMBERS = sorted(map(int, signal.valid_signals()))
+# Those that stop or steer a run. Asking for all 62 would slow a small step by a fiftieth.
+_NAMES = "INT TERM HUP QUIT ABRT USR1 USR2 ALRM CHLD TSTP WINCH XCPU PWR BREAK"
+_NUMBERS = [int(getattr(signal, f"SIG{n}")) for n in _NAMES.split() if hasattr(signal, f"SIG{n}")]
 # Installing a handler wipes out its flags, and one that a C library has put before Python's. To put
 # them back costs a twentieth of a small step, so plain Ctrl-C is looked at only after an import.
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
@@ -49,8 +51,9 @@ def put_off(act: Callable[..., T], *args: Any) -> T:
     try:
         _state.put_off = True
         for number in compress(_NUMBERS, map(callable, map(_handler_of, _NUMBERS))):
-            if getattr(handler := _handler_of(number), "func", 0) != _stand_in:
-                is_plain = handler is signal.default_int_handler and number == signal.SIGINT
+            handler = _handler_of(number)
+            is_plain = handler is signal.default_int_handler and number == _NUMBERS[0]
+            if is_plain or getattr(handler, "func", 0) != _stand_in:
                 known = is_plain and _state.plain_since == len(sys.modules)
                 action = None if known else _action_of(number)
                 swaps.append((number, handler, stand_in := partial(_stand_in, handler), action))

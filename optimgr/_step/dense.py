@@ -1,7 +1,5 @@
 """Whole tensors through the kernels: one launch per device and dtype."""
 
-from typing import cast
-
 import attrs
 import numpy as np
 import torch
@@ -68,7 +66,7 @@ def plan_usual(
                 return slots
         found = Found(picked, tensors, grads)
         into.append(Launch(store, backend, lane, found, spans, reading, lacking > 0))
-    return cast(Ints, unusual)
+    return unusual  # type: ignore[no-any-return]
 
 
 def plan(

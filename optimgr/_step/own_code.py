@@ -31,7 +31,7 @@ def step(store: StateStore, guard: Guard, slots: Ints, *, everyone: bool, alone:
 
 @contextmanager
 def showing(
-    table: ParamTable, guard: Guard, tensors: list[Tensor] | None, admits: Admits
+    table: ParamTable, guard: Guard, tensors: list[Tensor] | None, admits: int
 ) -> Iterator[None]:
     """Let own code run, and see only `tensors` in the groups, unless that is None.
 
@@ -40,7 +40,7 @@ def showing(
     listing, optimizer = _Listing(table, tensors), table.optimizer
 
     def whole_for(hook: Callable[..., Any]) -> Callable[..., Any]:
-        whole = partial(guard.aside, hook) if admits is Admits.CHANGES else listing.paused()(hook)
+        whole = partial(guard.aside, hook) if admits == Admits.CHANGES else listing.paused()(hook)
         return lambda *args: (whole if guard.is_mine else hook)(*args)
 
     try:

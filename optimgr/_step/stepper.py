@@ -1,6 +1,6 @@
 """One step, from the hooks to the kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from threading import get_ident
 from typing import Any
@@ -22,6 +22,7 @@ from optimgr._table import ParamTable, layouts, options as opts
 
 Closure = Callable[[], Any]
 RegionStep = Callable[[], None]
+_NO_STEPS: Sequence[RegionStep] = ()
 
 _MANY = 1000  # Tensors. Python checks that many in 2 ms, and the probe takes 400 to load.
 
@@ -89,7 +90,7 @@ class Stepper:
             (backends := store.backends).notice_capture()
             reading = backends.rule.read(table.groups.by_key) if backends.enabled else None
             slots = dense.plan_usual(table, store, slots, reading, launches)
-            own, region_steps = None, list[RegionStep]()
+            own, region_steps = None, _NO_STEPS
             if len(slots) or not launches:
                 own, region_steps = self._look_closer(slots, reading, launches)
             for launch in launches:

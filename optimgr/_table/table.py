@@ -1,7 +1,7 @@
 """The one owner of every fact about a parameter other than its state."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, compress, repeat
 from typing import Any, cast
 
@@ -47,7 +47,8 @@ class ParamTable:
 
     def __init__(self, optimizer: Optimizer, model: nn.Module | None, *, track_grads: bool) -> None:
         # The optimizer's hooks and state refer to this, and a cycle would keep the weights alive.
-        self._optimizer, self._class = weakref.ref(optimizer), type(optimizer)
+        self._optimizer: Callable[[], Any] = weakref.ref(optimizer)
+        self._class = type(optimizer)
         self.model, self.columns, self.layouts = model, Slots(), Layouts()
         self.tensors: list[Tensor] = [_VACANT]
         self.groups, self.schedules = Groups(), Schedules(optimizer)
@@ -72,7 +73,7 @@ class ParamTable:
 
     @property
     def optimizer(self) -> Optimizer:
-        return cast(Optimizer, self._optimizer())
+        return self._optimizer()  # type: ignore[no-any-return]
 
     @property
     def rule(self) -> Rule:

@@ -85,7 +85,6 @@ class Tracker:
                 self._canary = 0, 0
 
     def candidates(self) -> Ints:
-        self._recover()
         tensors, (canary, body) = self._tensors, self._canary
         if canary and body_of(tensors[canary]) != body:
             self._canary = 0, 0
@@ -100,13 +99,10 @@ class Tracker:
         return self._pending.slots()
 
     def reported(self, *, clear: bool) -> Ints:
-        self._recover()
+        if (lost := self._report.cache_info().misses - self._pending.reports) != self._lost:
+            self._lost = lost
+            self.watch()
         if not clear:
             return self._pending.slots()
         self._may_be_stale = False
         return self._pending.take()
-
-    def _recover(self) -> None:
-        if (lost := self._report.cache_info().misses - self._pending.reports) != self._lost:
-            self._lost = lost
-            self.watch()

@@ -44,7 +44,7 @@ VERBS: dict[str, VerbSpec] = {}  # Filled in as the manager declares them.
 
 def verb(effect: Effect, *, ordered: bool, in_plans: bool) -> Callable[[F], F]:
     """Declare a method of the manager. See `VerbSpec`."""
-    changes = effect >= Effect.LOCAL
+    changes, reports = effect >= Effect.LOCAL, effect is Effect.REPORTS
     settling = changes and effect is not Effect.SYNCS
     concerns_ranks = effect not in (Effect.REPORTS, Effect.CLEARS, Effect.LOCAL)
 
@@ -62,7 +62,7 @@ def verb(effect: Effect, *, ordered: bool, in_plans: bool) -> Callable[[F], F]:
         @wraps(method)
         def call(manager: Any, /, *args: Any, **kwargs: Any) -> Any:
             guard = manager._guard
-            if effect is Effect.REPORTS and guard.admits is Admits.REPORTS and guard.is_mine:
+            if reports and guard.admits == Admits.REPORTS and guard.is_mine:
                 return method(manager, *args, **kwargs)
             return guard.run(changes, carry_out, manager, args, kwargs)
 
