@@ -292,7 +292,9 @@ class ParamTable:
         slots = self.slots_of(tensors)
         if (new := slots == 0).any():
             arrivals = list(compress(tensors, new.tolist()))
-            slots[new] = self.enrol(arrivals, list(map(facts_of, arrivals)))
+            distinct: dict[Facts, Facts] = {}  # A tuple for each would leave holes in the heap.
+            layouts = [distinct.setdefault(facts, facts) for facts in map(facts_of, arrivals)]
+            slots[new] = self.enrol(arrivals, layouts)
             self.name_new(slots[new], given)
             self.arrivals.update(slots[new].tolist())
         if len(self) > len(slots):
