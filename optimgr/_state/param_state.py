@@ -135,8 +135,9 @@ class ParamState:
         """
         before, shape = self.clocks or Clocks.of(self.entry, tensor, rule), tensor.shape
         ticks, *scalars = (splice.apply_to_grid(grid, shape, inherit=True) for grid in before.grids)
-        entry = {k: v if rule.is_plane(k, v, shape) else cloned(v) for k, v in self.entry.items()}
-        for key in [key for key, value in entry.items() if rule.is_plane(key, value, shape)]:
+        planes = [key for key, value in self.entry.items() if rule.is_plane(key, value, shape)]
+        entry = {key: v if key in planes else cloned(v) for key, v in self.entry.items()}
+        for key in planes:
             fresh = rule.fresh_value(key, group, entry[key].dtype)
             entry[key] = splice.apply(entry[key].to_dense(), fresh, inherit=True)
         if (cells := self.frozen_cells) is not None:

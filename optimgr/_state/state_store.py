@@ -187,7 +187,8 @@ class StateStore:
         table, tensor = self.table, self.table.tensors[slot]
         if state.entry:
             self.loose[tensor] = state.entry
-            self.offloaded.update({slot: state.offloaded} if state.offloaded else {})
+            if state.offloaded:
+                self.offloaded[slot] = state.offloaded
         if state.clocks is not None:
             self.set_clocks(slot, state.clocks)
         table.set_frozen_cells(slot, state.frozen_cells)

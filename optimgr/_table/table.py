@@ -140,9 +140,8 @@ class ParamTable:
         records, tensors, columns = self.groups.by_key, self.tensors, self.columns
         keys, places = columns.group[slots].tolist(), columns.place[slots].tolist()
         for i, slot in enumerate(slots.tolist()):
-            if (record := records.get(keys[i])) and record.params[
-                record.index(places[i])
-            ] is not tensors[slot]:
+            record = records.get(keys[i])
+            if record and record.params[record.index(places[i])] is not tensors[slot]:
                 return False
         return True
 

@@ -61,8 +61,8 @@ def prune(
                     "indices. To copy slices, call grow() with state_from."
                 )
         splices[slot] = Splice(along, size, kept=picked[size])
-    _resize(edit, table, store, selection, splices, 0)
-    statistics = {b for layer in _owners(table, selection, splices) for b in layer.buffers(False)}
+    owners = _resize(edit, table, store, selection, splices, 0)
+    statistics = {buffer for layer in owners for buffer in layer.buffers(False)}
     if skipped := [p for p in selection.tensors if not (table.slot_of(p) or p in statistics)]:
         left = f"prune() left {', '.join(map(table.describe, skipped[:5]))} as it was"
         edit.then(warn, f"{left}, since it is not managed. Cut it yourself, or add() it first.")
@@ -99,19 +99,21 @@ def to_splice(table: ParamTable, store: StateStore, slot: int, splice: Splice) -
 @torch.no_grad()
 def _resize(
     edit: Edit, table: ParamTable, store: StateStore, named: Selection, splices: _Splices, fill: Any
-) -> None:
+) -> list[nn.Module]:
+    """Returns the layers that follow."""
     for slot, splice in splices.items():
         check_writable(tensor := table.tensors[slot], table.describe, resizing=True)
         before, values = to_splice(table, store, slot, splice), splice.apply(tensor, fill)
         state = before.spliced(splice, tensor, table.options_of(slot), table.rule)
         pending = before.pending and before.pending.spliced(splice, tensor, values)
         edit.put(slot, attrs.evolve(state, pending=pending), values)
-    for layer, splice in _owners(table, named, splices).items():
+    for layer, splice in (owners := _owners(table, named, splices)).items():
         for buffer, values in storage.spliced_statistics(layer, splice):
             check_writable(buffer, table.describe, resizing=True)
             edit.then(resize_in_place, buffer, values)
         edit.then(storage.refit, layer)
         edit.then(storage.move_padding, layer, splice)
+    return list(owners)
 
 
 def _owners(table: ParamTable, selection: Selection, splices: _Splices) -> dict[nn.Module, Splice]:
