@@ -91,7 +91,9 @@ def _misfit(rule: Rule, tensor: Tensor, entry: Mapping[str, Any], kind: Kind | N
     if rule.stock and rule.counts_steps and entry:
         if not is_count(entry.get("step")):
             return "its state has no step count"
-        for key in sorted({*rule.scalars, *(p.key for p in rule.planes if not p.when)} - {*entry}):
+        for key in sorted(
+            {*rule.scalar_keys, *(p.key for p in rule.planes if not p.when)} - {*entry}
+        ):
             return f"its state has no {key!r}"
     for key, value in entry.items():
         if not isinstance(value, Tensor):
@@ -111,7 +113,7 @@ def _miscount(entry: Mapping[str, Any], from_torch: bool) -> str | None:
 
 def _is_summary(rule: Rule, key: str, value: Tensor, tensor: Tensor) -> bool:
     """Whether state that is not shaped like `tensor` is one number, or a factor over its rows."""
-    if key == "step" or key in rule.scalars or not rule.stock:
+    if key == "step" or key in rule.scalar_keys or not rule.stock:
         return value.numel() == 1
     if rule.elementwise or value.ndim != tensor.ndim:
         return False

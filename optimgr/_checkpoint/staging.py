@@ -19,7 +19,7 @@ from optimgr._copying import cloned, mapped, tensors_in
 from optimgr._edit import Edit
 from optimgr._kernels.layout import Layout, require_memory
 from optimgr._native.optimizers import hooks_postponed
-from optimgr._optimizers.rule import Entry, Group, Rule, new_step
+from optimgr._optimizers.rule import Entry, Group, Rule
 from optimgr._state import Clocks, ParamState, StateStore, entries
 from optimgr._state.bulk import Delivery
 from optimgr._verbs.membership import can_train
@@ -73,11 +73,11 @@ def _placed(entry: Entry, tensor: Tensor, group: Group, rule: Rule, dtype: str |
     layout = Layout.of(tensor)
 
     def place(key: str, value: Any) -> Any:
-        if key == "step" and rule.kernel is not None:
-            return new_step(float(value), group, tensor.device)
+        if key == "step" and rule.saves_numbers:
+            return rule.new_count(float(value), group, tensor.device)
         if not isinstance(value, Tensor):  # An old torch kept counts as numbers.
-            is_due = rule.stock and not rule.by_rows and key in ("step", *rule.scalars)
-            return new_step(value, group, tensor.device) if is_due else cloned(value)
+            is_due = rule.stock and not rule.by_rows and key in ("step", *rule.scalar_keys)
+            return rule.new_count(value, group, tensor.device) if is_due else cloned(value)
         require_memory(value)
         if key == "step":
             on_device = group.get("fused") or group.get("capturable")

@@ -1,10 +1,10 @@
-"""Copies, clock ticks and row sums in torch operations, for any device.
+"""Copies, look-ups and row sums in torch operations, for any device.
 
-Parts have no manager at hand, so rows go through kernels once any manager has loaded them. With or
-without, the results are the same bit for bit.
+Parts have no manager at hand, so look-ups go through a kernel once any manager has loaded it. With
+or without, the results are the same bit for bit.
 """
 
-from typing import Any, cast
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -12,11 +12,11 @@ from torch import Tensor
 
 from optimgr._columns import Ints, split_by
 from optimgr._kernels.layout import is_one_stretch
-from optimgr._kernels.tables import CLOCK, COUNT, REPEAT, Transfer
+from optimgr._kernels.tables import Transfer
 from optimgr._native.tensors import is_dispatch_watched
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
-tuned: dict[torch.dtype, Any] = {}  # The CPU backend, for each dtype that it has compiled them for.
+gather_rows: Callable[[Tensor, Tensor], Tensor] | None = None  # The CPU backend's, once compiled.
 
 
 def copy(transfer: Transfer) -> None:
@@ -29,14 +29,6 @@ def copy(transfer: Transfer) -> None:
         counts = sizes // width
         rows = _rows(source, width)[_ranges(reads // width, counts, source.device)]
         _rows(transfer.target, width)[_ranges(writes // width, counts, source.device)] = rows
-
-
-def tick(spans: Ints, clocks: Tensor) -> int:
-    """As `Backend.tick`."""
-    firsts = (spans[CLOCK] - clocks.data_ptr()) // clocks.element_size()
-    cells = _ranges(firsts, spans[COUNT] // spans[REPEAT], clocks.device)
-    clocks.view(-1)[cells] = counts = clocks.view(-1)[cells].add_(1)
-    return int(counts.max())
 
 
 def _rows(tensor: Tensor, width: int) -> Tensor:
@@ -59,17 +51,17 @@ def _ranges(starts: Ints, counts: Ints, device: torch.device) -> Tensor:
 
 def gathered(table: Tensor, rows: Tensor) -> Tensor:
     """`table[rows]`, for rows that are within bounds."""
-    backend = _backend_for(table, rows)
-    return table.index_select(0, rows) if backend is None else backend.gather_rows(table, rows)
+    fit = table.is_cpu and rows.is_cpu and rows.dtype is torch.int64
+    fit = fit and not (table.requires_grad and torch.is_grad_enabled())
+    fit = fit and not is_dispatch_watched() and is_one_stretch(table) and is_one_stretch(rows)
+    return gather_rows(table, rows) if fit and gather_rows else table.index_select(0, rows)
 
 
 def summed(rows: Tensor, values: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     """The distinct `rows`, all below `limit`, in order, and a copy of their `values`.
 
-    The values of a repeated row are added in the order they came.
+    The values of a repeated row are added in the order they came, in float32 at least.
     """
-    if (backend := _backend_for(values, rows)) is not None:
-        return cast("tuple[Tensor, Tensor]", backend.sum_rows(rows, values))
     flat, order = _sorted(rows, limit)
     first = np.ones(len(flat), np.bool_)
     np.not_equal(flat[1:], flat[:-1], out=first[1:])
@@ -80,15 +72,14 @@ def summed(rows: Tensor, values: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     sums = values.index_select(0, indices(order[first]))
     if len(repeats := (~first).nonzero()[0]):
         owners = repeats - np.arange(1, len(repeats) + 1)
-        sums.index_add_(0, indices(owners), values.index_select(0, indices(order[repeats])))
-    return indices(flat[first]), sums
-
-
-def _backend_for(values: Tensor, rows: Tensor) -> Any | None:
-    fit = values.is_cpu and rows.is_cpu and rows.dtype is torch.int64
-    fit = fit and not (values.requires_grad and torch.is_grad_enabled())
-    fit = fit and not is_dispatch_watched() and is_one_stretch(values) and is_one_stretch(rows)
-    return tuned.get(values.dtype) if fit else None
+        more = values.index_select(0, indices(order[repeats]))
+        wide = (
+            torch.promote_types(more.dtype, torch.float32)
+            if more.is_floating_point()
+            else more.dtype
+        )
+        sums = sums.to(wide).index_add_(0, indices(owners), more.to(wide))
+    return indices(flat[first]), sums.to(values.dtype)
 
 
 def _sorted(rows: Tensor, limit: int) -> tuple[Ints, Ints]:

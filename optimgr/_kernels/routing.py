@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import pkgutil
 from typing import Any, cast
 
 import torch
@@ -13,9 +14,12 @@ from optimgr._kernels.tables import Backend, Lane, Transfer
 from optimgr._optimizers.rule import Rule
 
 CHOICES = ("auto", "torch", "numba", "triton")
-_MODULES = {"numba": "optimgr._kernels.cpu.backend", "triton": "optimgr._kernels.gpu.backend"}
+_CLASSES = {
+    "numba": "optimgr._kernels.cpu.backend:NumbaBackend",
+    "triton": "optimgr._kernels.gpu.backend:TritonBackend",
+}
 _DTYPES = {
-    "numba": (torch.float32, torch.float64),
+    "numba": (torch.float32, torch.float64, torch.bfloat16),
     "triton": (torch.float32, torch.float16, torch.bfloat16),
 }
 IMPORTED_IN = os.getpid()  # Noted now, as a backend may first load in a forked child.
@@ -35,6 +39,7 @@ class Backends:
             )
         self.choice, self.rule = choice, rule
         self.enabled = rule.kernel is not None and choice != "torch"
+        self.packs = self.enabled and rule.packs
         self.failures: dict[str, str] = {}
         self.loaded: dict[str, Any] = {}
         self.captured = False  # Whether a CUDA graph has the addresses of the state built in.
@@ -69,29 +74,28 @@ class Backends:
             return None, "a step was captured in a CUDA graph"
         return name, what
 
-    def get(self, lane: Lane, *, clocked: bool = False) -> Backend | None:
+    def get(self, lane: Lane, *, regional: bool = False) -> Backend | None:
         """A backend that is ready to step `lane`, or None to use the optimizer's own code."""
         if self.captured and lane.device.type == "cuda":
             return None
-        if (lane, clocked) not in self._ready:
-            self._ready[lane, clocked] = self._prepare(lane, clocked)
-        return self._ready[lane, clocked]
+        if (lane, regional) not in self._ready:
+            self._ready[lane, regional] = self._prepare(lane, regional)
+        return self._ready[lane, regional]
 
     def copy(self, transfer: Transfer) -> None:
         """Copy with a tuned kernel if one is in use on that device, else with torch operations."""
-        for (lane, _), backend in self._ready.items():
-            if backend is not None and lane.device == transfer.target.device:
+        for (lane, regional), backend in self._ready.items():
+            if backend is not None and not regional and lane.device == transfer.target.device:
                 return backend.copy(transfer)
         return reference.copy(transfer)
 
     @collector_paused()
-    def _prepare(self, lane: Lane, clocked: bool) -> Backend | None:
+    def _prepare(self, lane: Lane, regional: bool) -> Backend | None:
         if (name := self.route(lane)[0]) is None:
             return None
         try:
-            module: Any = importlib.import_module(_MODULES[name])
-            backend = module if name == "numba" else self.loaded.get(name) or module.TritonBackend()
-            backend.prepare(self.rule, lane, clocked=clocked)
+            backend = self.loaded.get(name) or pkgutil.resolve_name(_CLASSES[name])(self.rule)
+            backend.prepare(lane, regional=regional)
         except Exception as error:  # A compiler can fail in any way, and training must go on.
             self.failures[name] = f"{type(error).__name__}: {str(error).strip()[:200]}"
             self.loaded.pop(name, None)

@@ -1,5 +1,7 @@
 """What a kernel is given: the contract between the step and every backend."""
 
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import attrs
@@ -9,7 +11,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from optimgr._columns import Ints
-from optimgr._optimizers.rule import Rule
 
 # A span is a run of consecutive real numbers that share their options. A table of spans is an
 # int64 array with one column per span and these rows.
@@ -20,9 +21,9 @@ COUNT = 5  # How many real numbers; a complex one counts twice.
 GROUP = 6  # Row in the options.
 STEP = 7  # The step count, this step included.
 FRESH = 8  # Non-zero if the state's memory is uninitialised and stands for newly built state.
-CLOCK = 9  # In a clocked table, the address of int32 step counts that take the place of STEP ...
-REPEAT = 10  # ... and how many consecutive numbers share each of them.
-FIELDS = 11
+WIDE = 9  # Non-zero if its scalars are float64, not float32.
+SCALARS = 10  # The bits of up to two scalars as float64, in the rule's order. A step replaces them.
+FIELDS = 12
 
 # One record for each group. Its dtype is that of a rule's kernel, and selects the arithmetic.
 Options: TypeAlias = NDArray[np.void]
@@ -33,6 +34,58 @@ class Lane(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
+
+
+Ranges: TypeAlias = tuple[range, ...]  # A window: what it takes of each leading dimension.
+# The highest count among the cells that were stepped, or 0, and then the scalars of such a cell.
+Reached: TypeAlias = Sequence[float]
+
+
+class Rows(NamedTuple):
+    """Row-major positions among the first `depth` dimensions, as int64. They may repeat."""
+
+    flat: Tensor
+    depth: int
+
+    def deepened(self, shape: torch.Size, depth: int) -> "Rows":
+        within = math.prod(shape[self.depth : depth])
+        inner = torch.arange(within, device=self.flat.device)
+        return Rows((self.flat.reshape(-1, 1) * within + inner).flatten(), depth)
+
+
+class Clock(NamedTuple):
+    """A step count and scalars that all cells share, before the step."""
+
+    count: int = 0  # type: ignore[assignment]
+    scalars: Sequence[float] = ()
+    wide: bool = False  # Whether scalars are float64, not float32. It holds for grids too.
+    fresh: bool = False  # Whether they, and planes that start late, are yet to be set.
+
+
+class Touch(NamedTuple):
+    """The step of some regions of one tensor, as they were given. All tensors are contiguous.
+
+    An element is stepped once if it lies in the index or in any window, is allowed, and is not
+    frozen. Its gradient is in `dense`, or is the sum of all that `values` has for it: taken in
+    order, in float32 at least, and rounded once.
+    """
+
+    tensor: Tensor
+    group: int  # Row in the options.
+    planes: Sequence[Tensor | None]  # In the rule's order.
+    depth: int  # Of the cells that are told apart. No region or mask is deeper.
+    index: Rows | None  # type: ignore[assignment]  # Nobody has checked its bounds.
+    windows: Sequence[Ranges]  # If there is no index. None is empty.
+    values: Sequence[Tensor]  # For the index or for each window, unless there is `dense`.
+    dense: Tensor | None
+    allowed: Tensor | None  # Boolean grids.
+    frozen: Tensor | None
+    grids: Sequence[Tensor]  # Each cell's int32 count and its scalars, which the step advances ...
+    clock: Clock  # ... or, without them, what all share.
+
+
+class OutOfRange(Exception):
+    """Its argument is the position of a touch whose index is not within its tensor."""
 
 
 @attrs.frozen(eq=False)
@@ -57,19 +110,18 @@ class Transfer:
 
 
 class Backend(Protocol):
-    """A set of tuned kernels."""
+    """A set of tuned kernels for one rule, which its constructor takes."""
 
-    def prepare(self, rule: Rule, lane: Lane, *, clocked: bool) -> None:
-        """Do all that can fail, such as compiling, so that `step` will not."""
+    def prepare(self, lane: Lane, *, regional: bool) -> None:
+        """Do all that can fail, such as compiling, so that `step` or a planned launch will not."""
 
-    def step(self, spans: Ints, options: Options, lane: Lane, *, clocked: bool) -> None:
+    def step(self, spans: Ints, options: Options, lane: Lane) -> None:
         """Update every span. Spans do not overlap."""
 
-    def tick(self, spans: Ints, clocks: Tensor) -> int:
-        """Add one to the `clocks` of a clocked table, and return the highest among them.
-
-        Each span covers whole cells, and no two share one.
-        """
+    def plan(
+        self, touches: Sequence[Touch], options: Options, lane: Lane
+    ) -> Callable[[], Sequence[Reached]]:
+        """Check and allocate, and return the launch. The tensors do not overlap."""
 
     def copy(self, transfer: Transfer) -> None:
         """Carry out `transfer`."""

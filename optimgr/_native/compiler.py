@@ -1,24 +1,69 @@
 """How kernels are compiled, and the few machine operations that numba has no name for."""
 
+import functools
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
-# No fastmath: a value must round the same in a vector lane as in a loop's tail, or results would
-# depend on where state lies and on the number of threads.
 _COMMON = {"error_model": "numpy", "no_cfunc_wrapper": True}
-SETTINGS = {**_COMMON, "no_cpython_wrapper": True}  # For what only kernels call.
-called = numba.njit(**SETTINGS)
-inlined = numba.njit(**SETTINGS, forceinline=True)
-kernel = numba.njit(**_COMMON, cache=True)
-# For one that starts threads. They may need the GIL to allocate, as they do under tracemalloc.
-parallel_kernel = numba.njit(**_COMMON, cache=True, nogil=True)
+called = numba.njit(**_COMMON, no_cpython_wrapper=True)  # For what only kernels call.
+inlined = numba.njit(**_COMMON, no_cpython_wrapper=True, forceinline=True)
 
 BYTES = ir.IntType(8).as_pointer()
+
+
+def kernel(function: Callable[..., Any], *, nogil: bool = False) -> Any:
+    """An entry point. What it compiles is kept on disk, where that can be written."""
+    dispatcher = numba.njit(**_COMMON, nogil=nogil)(function)
+    with suppress(RuntimeError, OSError):
+        dispatcher._cache = _Cache(function)
+    return dispatcher
+
+
+def parallel_kernel(function: Callable[..., Any]) -> Any:
+    """One that starts threads. They may need the GIL to allocate, as they do under tracemalloc."""
+    return kernel(function, nogil=True)
+
+
+def compiled_for(entry_point: Any, *arguments: Any) -> Any:
+    """A kernel for arguments of exactly these types, which it does not check again."""
+    return entry_point.compile(tuple(map(numba.typeof, arguments)))
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """numba's notices changes only in the file of the entry point, and raises on a full disk."""
+
+    def _index_key(self, *args: Any) -> Any:
+        return super()._index_key(*args), _sources()
+
+    def save_overload(self, *args: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(*args)
+
+    def load_overload(self, *args: Any) -> Any:
+        with suppress(OSError, EOFError, UnpicklingError):
+            return super().load_overload(*args)
+        with suppress(OSError):
+            self.flush()
+        return None
+
+
+@functools.cache
+def _sources() -> int:
+    """A checksum of all the code that goes into kernels."""
+    package, folders = Path(__file__).parents[1], ("_kernels", "_native", "_optimizers")
+    paths = sorted(path for folder in folders for path in (package / folder).rglob("*.py"))
+    return zlib.crc32(b"".join(map(Path.read_bytes, paths)))
 
 
 @intrinsic
@@ -45,12 +90,6 @@ def size_of(_: Any, like: Any) -> Any:
 
 
 @intrinsic
-def cast(_: Any, value: Any, like: Any) -> Any:
-    """`value` in the type of `like`, which keeps float32 arithmetic from widening."""
-    return like(value, like), lambda ctx, code, _, args: ctx.cast(code, args[0], value, like)
-
-
-@intrinsic
 def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
     """The two may overlap."""
 
@@ -59,6 +98,14 @@ def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
         cgutils.raw_memmove(builder, written, read, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def fill_bytes(_: Any, target: Any, byte: Any, size: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(args[0], BYTES), args[2], args[1])
+
+    return types.void(types.int64, types.uint8, types.int64), emit
 
 
 @intrinsic

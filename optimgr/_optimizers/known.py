@@ -6,7 +6,7 @@ from typing import Any
 from torch import optim
 
 from optimgr._errors import InvalidTypeError, InvalidValueError
-from optimgr._optimizers.rule import Kernel, Plane, Rule
+from optimgr._optimizers.rule import Kernel, Plane, Rule, Scalar
 
 _RULES: dict[type, Rule] = {}
 
@@ -28,27 +28,63 @@ ADAM = _stock(
     "Adam",
     planes=(Plane("exp_avg"), Plane("exp_avg_sq"), Plane("max_exp_avg_sq", when="amsgrad")),
     kernel=Kernel("betas lr weight_decay eps", "amsgrad decoupled_weight_decay"),
+    saves_numbers=True,
 )
 ADAGRAD = _stock(
     "Adagrad",
     planes=(Plane("sum", fresh="initial_accumulator_value"),),
     kernel=Kernel("lr weight_decay lr_decay eps initial_accumulator_value", lr_decay=0.1),
     eager=True,
+    saves_numbers=True,
     takes_sparse=True,
 )
 RMSPROP = _stock(
     "RMSprop",
     planes=(Plane("square_avg"), *SGD.planes, Plane("grad_avg", when="centered")),
     kernel=Kernel("lr weight_decay alpha eps momentum", "centered", momentum=0.9),
+    saves_numbers=True,
 )
-_stock("AdamW", planes=ADAM.planes, kernel=ADAM.kernel)
-_stock("Adadelta", planes=(Plane("square_avg"), Plane("acc_delta")))
-_stock("Adamax", planes=(Plane("exp_avg"), Plane("exp_inf")))
-_stock("RAdam", planes=ADAM.planes[:2])
-_stock("NAdam", planes=ADAM.planes[:2], scalars=("mu_product",))
-_stock("ASGD", planes=(Plane("ax"),), scalars=("eta", "mu"))
-_stock("Rprop", planes=(Plane("prev"), Plane("step_size", fresh="lr")))
-_stock("SparseAdam", planes=ADAM.planes[:2], by_rows=True, takes_sparse=True)
+_stock("AdamW", planes=ADAM.planes, kernel=ADAM.kernel, saves_numbers=True)
+ADADELTA = _stock(
+    "Adadelta",
+    planes=(Plane("square_avg"), Plane("acc_delta")),
+    kernel=Kernel("lr weight_decay rho eps"),
+)
+ADAMAX = _stock(
+    "Adamax",
+    planes=(Plane("exp_avg"), Plane("exp_inf")),
+    kernel=Kernel("betas lr weight_decay eps"),
+)
+RADAM = _stock(
+    "RAdam",
+    planes=ADAM.planes[:2],
+    kernel=Kernel("betas lr weight_decay eps", "decoupled_weight_decay"),
+)
+NADAM = _stock(
+    "NAdam",
+    planes=ADAM.planes[:2],
+    scalars=(Scalar("mu_product"),),
+    kernel=Kernel("betas lr weight_decay eps momentum_decay", "decoupled_weight_decay"),
+)
+ASGD = _stock(
+    "ASGD",
+    planes=(Plane("ax"),),
+    scalars=(Scalar("eta", fresh="lr"), Scalar("mu")),
+    kernel=Kernel("lr weight_decay lambd alpha t0", lambd=0.1, t0=3),
+    counts_on_device=True,
+)
+RPROP = _stock(
+    "Rprop",
+    planes=(Plane("prev"), Plane("step_size", fresh="lr")),
+    kernel=Kernel("etas step_sizes lr", step_sizes=(0.5, 1.0)),
+)
+SPARSE_ADAM = _stock(
+    "SparseAdam",
+    planes=ADAM.planes[:2],
+    kernel=Kernel("betas lr eps"),
+    by_rows=True,
+    takes_sparse=True,
+)
 _stock("Adafactor", elementwise=False)
 _stock("Muon", elementwise=False, counts_steps=False, only_matrices=True)
 _stock("LBFGS", elementwise=False, counts_steps=False, couples_tensors=True)

@@ -19,21 +19,27 @@ Group = Mapping[str, Any]
 Entry: TypeAlias = dict[str, Any]  # What `optimizer.state` has for one parameter.
 
 
+_PAIRS = ("betas", "etas", "step_sizes")
+
+
 class Kernel:
     """The options that one kernel takes. The dtype of their `record` selects its arithmetic.
 
-    Spaces separate the names of `numbers`, with `betas` first, and of `flags`, which are read by
-    their truth. With all flags and the values in `on`, a self-check reaches every branch.
+    Spaces separate the names of `numbers`, and of `flags`, which are read by their truth. A pair
+    such as `betas` comes first, and becomes `beta1` and `beta2`. With all flags and the values in
+    `on`, a self-check reaches every branch.
     """
 
-    def __init__(self, numbers: str, flags: str = "", **on: float) -> None:
-        flags = f"maximize {flags}"
-        self.everything_on = {"weight_decay": 0.3, **dict.fromkeys(flags.split(), True), **on}
-        self._has_betas = numbers.startswith("betas")
-        self._read = itemgetter(*numbers.removeprefix("betas").split(), *flags.split())
-        fields = [(key, "d") for key in numbers.replace("betas", "beta1 beta2").split()]
-        self._numbers = len(fields)
-        fields += [(key, "?") for key in flags.split()]
+    def __init__(self, numbers: str, flags: str = "", **on: Any) -> None:
+        given, switches = numbers.split(), ["maximize", *flags.split()]
+        decay = {"weight_decay": 0.3} if "weight_decay" in given else {}
+        self.everything_on = {**decay, **dict.fromkeys(switches, True), **on}
+        self._pairs = [key for key in given if key in _PAIRS]
+        self._read = itemgetter(*given[len(self._pairs) :], *switches)
+        halves = [f"{key[:-1]}{half}" for key in self._pairs for half in (1, 2)]
+        fields = [(key, "d") for key in (*halves, *given[len(self._pairs) :])]
+        self._numbers, self._has_betas = len(fields), "betas" in given
+        fields += [(key, "?") for key in switches]
         self.names = [key for key, _ in fields]
         self.record = np.dtype(fields, align=True)
         self._write = struct.Struct("".join(code for _, code in fields)).pack_into
@@ -43,7 +49,9 @@ class Kernel:
         try:
             if obstacle(group):
                 return None
-            values = (*group["betas"], *self._read(group)) if self._has_betas else self._read(group)
+            values: tuple[Any, ...] = self._read(group)
+            for key in reversed(self._pairs):
+                values = *group[key], *values
             self._write(records, row * self.record.itemsize, *values)
         except (KeyError, TypeError, struct.error):
             return None
@@ -74,7 +82,20 @@ class Plane:
 
     key: str
     when: str | None = None  # The option that switches it on.
-    fresh: str | None = None  # The option that holds its first value, where that is not zero.
+    fresh: str | float = 0.0  # Its first value, or the option that holds it.
+
+    @property
+    def starts_late(self) -> bool:
+        """Whether that is known only at an element's first step, since schedulers change it."""
+        return self.fresh == "lr"
+
+
+@attrs.frozen
+class Scalar:
+    """State that is one number for the whole parameter, beside the step count."""
+
+    key: str
+    fresh: str | float = 1.0
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -91,7 +112,9 @@ class Rule:
     only_matrices: bool = False
     eager: bool = False  # Makes state in its constructor, not in its first step.
     counts_steps: bool = True  # Has a "step" in its state.
-    scalars: tuple[str, ...] = ()  # Further state that is one number per tensor.
+    counts_on_device: bool = False  # Keeps it, and its scalars, with the parameter.
+    saves_numbers: bool = False  # Its "step" is a Python number in checkpoints.
+    scalars: tuple[Scalar, ...] = ()
     planes: tuple[Plane, ...] = ()
     kernel: Kernel | None = None
 
@@ -101,6 +124,11 @@ class Rule:
     def is_understood(self) -> bool:
         """Whether each parameter's step and state are known to be its own affair."""
         return (self.stock or self.elementwise) and not self.couples_tensors
+
+    @property
+    def packs(self) -> bool:
+        """Whether a kernel steps whole tensors, whose state may then be packed."""
+        return self.kernel is not None and not self.by_rows
 
     def refuse_if_coupled(self, action: str) -> None:
         if self.couples_tensors:
@@ -126,6 +154,10 @@ class Rule:
         """Whether its own code takes a sparse gradient. That of an unknown class may well."""
         plain = self.by_rows or not (group.get("weight_decay") or group.get("fused"))
         return (self.takes_sparse and plain) or not (self.stock or self.elementwise)
+
+    def has_sparse_kernel(self, group: Group, dtype: torch.dtype) -> bool:
+        """Whether that is a step of the rows under one count. SGD's momentum moves others too."""
+        return self.takes_sparse and not (group.get("momentum") or dtype.is_complex)
 
     def needs_equal_ages(self, groups: list[dict[str, Any]]) -> bool:
         """Fused SGD cannot take a first step and a later one in the same call."""
@@ -165,10 +197,30 @@ class Rule:
     # Its state
 
     def fresh_value(self, key: str, group: Group, dtype: torch.dtype) -> complex:
-        """What a newly built optimizer has in the plane `key`."""
-        option = next((plane.fresh for plane in self.planes if plane.key == key), None)
-        value = 0.0 if option is None else float(group[option])
+        """What a newly built optimizer has in the plane or scalar `key`."""
+        items: tuple[Plane | Scalar, ...] = (*self.planes, *self.scalars)
+        fresh = next((item.fresh for item in items if item.key == key), 0.0)
+        value = float(group[fresh]) if isinstance(fresh, str) else fresh
         return complex(value, value) if dtype.is_complex else value
+
+    @functools.cached_property
+    def scalar_keys(self) -> tuple[str, ...]:
+        return tuple(scalar.key for scalar in self.scalars)
+
+    @functools.cached_property
+    def starts_by_count(self) -> bool:
+        """Whether fresh planes and a count of zero are all that a first step needs."""
+        is_late = self.scalars or any(plane.starts_late for plane in self.planes)
+        return self.kernel is not None and self.counts_steps and not is_late
+
+    def new_count(self, number: Any, group: Group, device: torch.device) -> Any:
+        """A step count or a scalar, with the type, dtype and device that its own code gives it."""
+        if self.by_rows:
+            return int(number)
+        wide = torch.get_default_dtype() is torch.float64 and not group.get("fused")
+        on_device = self.counts_on_device or group.get("fused") or group.get("capturable")
+        dtype = torch.float64 if wide else torch.float32
+        return torch.full((), number, dtype=dtype, device=device if on_device else "cpu")
 
     def is_plane(self, key: str, value: Any, shape: torch.Size) -> bool:
         """Whether an item of the state of a parameter of `shape` has a value for each element."""
@@ -178,17 +230,9 @@ class Rule:
     def is_scalar(self, key: str, value: Any, shape: torch.Size) -> bool:
         """Whether an item of the state of a parameter of `shape` is one number for all of it."""
         if isinstance(value, Tensor):
-            return key == "step" or key in self.scalars or (value.ndim == 0 and len(shape) > 0)
+            return key == "step" or key in self.scalar_keys or (value.ndim == 0 and len(shape) > 0)
         return isinstance(value, int | float)
 
     def steps_taken(self, entry: Entry) -> int:
         """For one that counts none: its first step, which makes the planes, is unlike the rest."""
         return int(any(entry.get(plane.key) is not None for plane in self.planes))
-
-
-def new_step(count: float, group: Group, device: torch.device) -> Tensor:
-    """A step count with the dtype and device that torch's optimizers give it."""
-    wide = torch.get_default_dtype() is torch.float64 and not group.get("fused")
-    on_device = group.get("fused") or group.get("capturable")
-    dtype = torch.float64 if wide else torch.float32
-    return torch.full((), count, dtype=dtype, device=device if on_device else "cpu")

@@ -1,6 +1,6 @@
 """Regions of one tensor, and gradients that cover only regions. Nothing here needs a manager."""
 
-from optimgr._regions.geometry import Cells, Piece, Region, Window, deepened
-from optimgr._regions.gradient import RegionGradient, as_sparse, pieces_of
-from optimgr._regions.indexing import Index, pick, positions_along
-from optimgr._regions.merging import merged, outside, union, within
+from optimgr._regions.geometry import Cells, Masked, Piece, Region, Window, deepened, padded
+from optimgr._regions.gradient import RegionGradient, as_sparse, pieces_of, sparse_piece
+from optimgr._regions.indexing import Index, pick, positions_along, region_of
+from optimgr._regions.merging import joined, merged, outside, union, within

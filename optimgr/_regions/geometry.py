@@ -1,9 +1,10 @@
-"""The two forms of a region. Both are always within bounds, so kernels may trust them.
+"""The forms of a region. They are always within bounds, so kernels may trust them.
 
 A region's *depth* is the number of leading dimensions that it cuts; it takes the rest whole. It
 can therefore read and write any grid of the tensor that is at least that deep.
 """
 
+import functools
 import math
 from typing import NamedTuple, TypeAlias
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from optimgr._kernels import reference
+from optimgr._kernels.tables import Rows
 
 
 @attrs.frozen
@@ -84,8 +86,7 @@ class Cells:
     def cells(self, depth: int, device: torch.device) -> "Cells":
         flat = self.flat.to(device)
         if depth > self.depth:
-            within = math.prod(self.shape[self.depth : depth])
-            flat = (flat[:, None] * within + torch.arange(within, device=device)).flatten()
+            flat = Rows(flat, self.depth).deepened(self.shape, depth).flat
         return Cells(self.shape, depth, flat)
 
     def coordinates(self) -> tuple[Tensor, ...]:
@@ -101,7 +102,44 @@ class Cells:
         return tensor, self.coordinates()
 
 
-Region: TypeAlias = Window | Cells
+@attrs.frozen(eq=False)
+class Masked:
+    """What a mask over the leading dimensions picks. Its cells are listed only when asked for."""
+
+    shape: torch.Size
+    grid: Tensor  # Boolean and contiguous.
+
+    @property
+    def depth(self) -> int:
+        return self.grid.ndim
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        return self.listed.extent
+
+    @property
+    def is_empty(self) -> bool:
+        """As far as is known without reading the mask."""
+        return not all(self.shape)
+
+    def read(self, tensor: Tensor) -> Tensor:
+        return self.listed.read(tensor)
+
+    def write(self, tensor: Tensor, values: Tensor | complex) -> None:
+        if isinstance(values, Tensor):
+            self.listed.write(tensor, values)
+        else:
+            tensor.masked_fill_(padded(self.grid, tensor.ndim), values)
+
+    def cells(self, depth: int, device: torch.device) -> Cells:
+        return self.listed.cells(depth, device)
+
+    @functools.cached_property
+    def listed(self) -> Cells:
+        return Cells(self.shape, self.depth, self.grid.flatten().nonzero().flatten())
+
+
+Region: TypeAlias = Window | Cells | Masked
 
 
 def padded(grid: Tensor, depth: int) -> Tensor:

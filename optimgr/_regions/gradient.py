@@ -13,7 +13,7 @@ from torch import Tensor
 from optimgr._errors import ConflictError
 from optimgr._native.tensors import never_compiled, sparse_entries, without_memory
 from optimgr._regions.geometry import Cells, Piece, Region, Window
-from optimgr._regions.merging import merged
+from optimgr._regions.merging import merged, thinned
 
 aten = torch.ops.aten
 
@@ -46,9 +46,11 @@ class RegionGradient(Tensor):
         pass
 
     @classmethod
-    def of(cls, like: Tensor, pieces: Iterable[Piece]) -> "RegionGradient":
-        """For a parameter `like`, from pieces that do not overlap and that nobody changes."""
-        return cls(like, _Sum(list(pieces), is_merged=True))
+    def of(
+        cls, like: Tensor, pieces: Iterable[Piece], *, is_merged: bool = True
+    ) -> "RegionGradient":
+        """For a parameter `like`, from pieces that nobody changes."""
+        return cls(like, _Sum(list(pieces), is_merged))
 
     @property
     def pieces(self) -> list[Piece]:
@@ -57,6 +59,11 @@ class RegionGradient(Tensor):
         if not total.is_merged:
             total.pieces, total.is_merged = merged(total.pieces), True
         return list(total.pieces)
+
+    @property
+    def terms(self) -> list[Piece]:
+        """As they came. Their sum is the gradient."""
+        return list(self._sum.pieces)
 
     @property
     def data(self) -> Tensor:
@@ -71,11 +78,13 @@ class RegionGradient(Tensor):
         self._sum = other._sum
 
     def accumulate(self, pieces: list[Piece]) -> None:
+        """They may overlap, and repeat cells."""
         total = self._sum
-        total.is_merged = not total.pieces and len(pieces) <= 1
         total.pieces += pieces
-        if len(total.pieces) > total.most:  # A reused slice must not pile up.
-            total.most = 2 * len(self.pieces) + _FEW
+        total.is_merged = len(total.pieces) == 1 and isinstance(total.pieces[0].region, Window)
+        if len(total.pieces) > total.most:
+            total.pieces = thinned(total.pieces)
+            total.most = 2 * len(total.pieces) + _FEW
 
     def to_dense(self, *_: Any, **__: Any) -> Tensor:
         """An ordinary tensor, with zeros outside the regions."""
@@ -147,14 +156,22 @@ def pieces_of(gradient: Tensor) -> list[Piece]:
         return gradient.pieces
     if not gradient.is_sparse:
         return [Piece(Window.whole(gradient.shape), gradient.detach().to_dense())]
+    return merged([sparse_piece(gradient, checked=True)])
+
+
+def sparse_piece(gradient: Tensor, *, checked: bool = False) -> Piece:
+    """Its cells may repeat. Rows may be out of range too, unless `checked`: kernels see to that."""
     (indices, values), shape = sparse_entries(gradient), gradient.shape
-    sizes = torch.tensor(shape[: len(indices)], device=indices.device)[:, None]
-    if ((indices < 0) | (indices >= sizes)).any():  # torch does not check when it builds one.
-        raise ConflictError(f"A sparse gradient has an index outside its shape, {tuple(shape)}.")
+    if (depth := indices.shape[0]) > 1 or checked:  # torch does not check when it builds one.
+        sizes = torch.tensor(shape[:depth], device=indices.device)[:, None]
+        if ((indices < 0) | (indices >= sizes)).any():
+            raise ConflictError(
+                f"A sparse gradient has an index outside its shape, {tuple(shape)}."
+            )
     flat = indices[0]
-    for size, index in zip(shape[1:], indices[1:], strict=False):
-        flat = flat * size + index
-    return merged([Piece(Cells(shape, len(indices), flat), values)])
+    for dim in range(1, depth):
+        flat = flat * shape[dim] + indices[dim]
+    return Piece(Cells(shape, depth, flat), values)
 
 
 def as_sparse(pieces: list[Piece], like: Tensor) -> Tensor:
@@ -196,7 +213,7 @@ def _blank(_: Any, gradient: RegionGradient, shape: Any, strides: Any, **__: Any
 def _assign(_: Any, target: Any, source: Any, *__: Any) -> Any:
     if not (type(target) is type(source) is RegionGradient and target.shape == source.shape):
         return NotImplemented
-    target._sum.pieces, target._sum.is_merged = source.pieces, True
+    target._sum.pieces, target._sum.is_merged = source.terms, source._sum.is_merged
     return target
 
 
@@ -211,11 +228,17 @@ def _add(op: Any, first: Tensor, second: Tensor, *, alpha: Any = 1) -> Any:
             first, second = second, first
         first = first.clone()
     if isinstance(first, RegionGradient):
-        first.accumulate(pieces_of(second.clone() if _is_dense(second) else second))
+        first.accumulate(_terms_of(second))
     else:
         for piece in pieces_of(second):
             piece.add_to(first)
     return first
+
+
+def _terms_of(gradient: Tensor) -> list[Piece]:
+    if isinstance(gradient, RegionGradient):
+        return gradient.terms
+    return pieces_of(gradient if gradient.is_sparse else gradient.clone())
 
 
 def _is_dense(gradient: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """From what torch accepts between brackets to a region. Every index is checked here."""
 
+import functools
 import math
 import operator
 from types import EllipsisType
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from optimgr._errors import InvalidTypeError, InvalidValueError, OutOfRangeError
-from optimgr._regions.geometry import Cells, Region, Window
+from optimgr._regions.geometry import Cells, Masked, Region, Window
 
 _Item: TypeAlias = int | slice | EllipsisType | Tensor | list[int] | list[bool] | None
 Index: TypeAlias = _Item | tuple[_Item, ...]
@@ -34,6 +35,18 @@ def pick(index: Index, shape: torch.Size, device: torch.device) -> _Picked:
     flat = _positions(items, shape, depth, device)
     rest = (1 if item is None else len(item) for item in items[_leading(items, depth) :])
     return Cells(shape, depth, flat.flatten()), (*flat.shape, *rest)
+
+
+def region_of(index: Index, shape: torch.Size, device: torch.device) -> Region:
+    """For where the order of its cells does not matter, so that a mask can stay one."""
+    first, *rest = map(_converted, index if isinstance(index, tuple) and index else (index,))
+    if _is_mask(first) and first.shape == shape[: first.ndim]:
+        inner = shape[first.ndim :]
+        is_plain = all(item is ... or isinstance(item, slice) for item in rest)
+        if is_plain and len(rest) <= len(inner) and pick(tuple(rest), inner, device)[0].depth == 0:
+            order = torch.contiguous_format
+            return Masked(shape, first.to(device, torch.bool, copy=True, memory_format=order))
+    return pick(index, shape, device)[0]
 
 
 def positions_along(index: Any, size: int, device: torch.device) -> Tensor:
@@ -149,6 +162,9 @@ def _positions(items: list[Any], shape: torch.Size, depth: int, device: torch.de
         torch.broadcast_shapes(*(item.shape for item in items if isinstance(item, Tensor)))
     except RuntimeError as error:
         raise OutOfRangeError(f"the index tensors do not broadcast: {error}") from error
+    if all(isinstance(item, Tensor) for item in items):
+        shares = (item * math.prod(shape[dim + 1 : depth]) for dim, item in enumerate(items))
+        return functools.reduce(torch.add, shares)
     places = [place for place, item in enumerate(items) if item is not None]
     sizes = [len(items[place]) if isinstance(items[place], range) else 1 for place in places]
     neutral = [slice(None) if isinstance(x, range) else None if x is None else x * 0 for x in items]

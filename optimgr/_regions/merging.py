@@ -9,6 +9,7 @@ from torch import Tensor
 from optimgr._kernels import reference
 from optimgr._regions.geometry import Cells, Piece, Region, Window, padded
 
+_PIECE_OVERHEAD, _HELD_ANYWAY = 256, 1 << 22  # In values.
 _MOST_WINDOWS = 256  # Cutting compares every pair. Beyond this many, sorting cells is cheaper.
 
 
@@ -28,8 +29,21 @@ def merged(pieces: Sequence[Piece]) -> list[Piece]:
     if len(windows) == len(pieces) <= _MOST_WINDOWS and solid and depth > 1:
         return _cut(windows, [piece.values for piece in pieces])
     cells, values = zip(*(piece.as_cells(depth) for piece in pieces), strict=True)
-    flat = _joined([each.flat for each in cells])
-    return [summed(Cells(cells[0].shape, depth, flat), _joined(values))]
+    flat = joined([each.flat for each in cells])
+    return [summed(Cells(cells[0].shape, depth, flat), joined(values))]
+
+
+def thinned(pieces: Sequence[Piece]) -> list[Piece]:
+    """The same sum, so that pieces do not pile up. A reused slice is one piece again.
+
+    Others are merged only once they take far more memory than a dense gradient would.
+    """
+    sums: dict[Region, Tensor] = {}
+    for region, values in pieces:
+        sums[region] = sums[region] + values if region in sums else values
+    held = sum(values.numel() + _PIECE_OVERHEAD for values in sums.values())
+    thin = list(map(Piece, sums, sums.values()))
+    return merged(thin) if held > 8 * pieces[0].region.shape.numel() + _HELD_ANYWAY else thin
 
 
 def summed(cells: Cells, values: Tensor) -> Piece:
@@ -52,7 +66,7 @@ def within(pieces: Sequence[Piece], regions: Sequence[Region]) -> list[Piece]:
         dense = pieces[0].values
         return [Piece(region, region.read(dense)) for region in union(regions, device)]
     depth = max(region.depth for region in (*regions, *(piece.region for piece in pieces)))
-    allowed = _joined([region.cells(depth, device).flat for region in regions])
+    allowed = joined([region.cells(depth, device).flat for region in regions])
     listed = (piece.as_cells(depth) for piece in pieces)
     return _filtered([(cells, values, torch.isin(cells.flat, allowed)) for cells, values in listed])
 
@@ -75,7 +89,7 @@ def _filtered(listed: Sequence[tuple[Cells, Tensor, Tensor]]) -> list[Piece]:
     return [piece for piece in pieces if not piece.region.is_empty]
 
 
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
+def joined(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
 
 

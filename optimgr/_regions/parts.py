@@ -16,7 +16,6 @@ from optimgr._native.tensors import never_compiled, version_of
 from optimgr._regions.geometry import Cells, Piece, Window
 from optimgr._regions.gradient import RegionGradient, Spread, pieces_of
 from optimgr._regions.indexing import Index, pick
-from optimgr._regions.merging import summed
 
 _MARK = "_optimgr_has_parts"
 # Told by `first_part_taken(tensor)`, which may refuse, that a gradient will not be dense.
@@ -159,9 +158,9 @@ class _Lookup(torch.autograd.Function):
             gradient = gradient.to_dense().reshape(cells.extent)
         if gradient.requires_grad and torch.is_grad_enabled():
             return Spread.apply(gradient, cells, parameter.detach()), None, None
-        # Summing also copies the values, which autograd may still be using elsewhere.
-        pieces = [] if cells.is_empty else [summed(cells, gradient)]
-        return RegionGradient.of(parameter, pieces), None, None
+        # A copy, as autograd may still be using the values elsewhere.
+        piece = Piece(cells, gradient.clone(memory_format=torch.contiguous_format))
+        return RegionGradient.of(parameter, [piece], is_merged=False), None, None
 
 
 def _whereabouts(parameter: Tensor) -> tuple[Layout, int]:

@@ -3,16 +3,18 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from optimgr._columns import Ints
 from optimgr._errors import ConflictError
 from optimgr._kernels.layout import require_memory
-from optimgr._kernels.tables import COUNT, FRESH, STATE, STEP
+from optimgr._kernels.tables import COUNT, FRESH, SCALARS, STATE, STEP, WIDE
 from optimgr._native.tensors import add_to_each, increment_versions, version_of
 from optimgr._optimizers.rule import Entry
 from optimgr._state import entries
+from optimgr._state.clocks import show
 from optimgr._state.packing import HAS
 from optimgr._state.state_store import StateStore
 
@@ -28,7 +30,7 @@ class Binding:
     def __init__(self, store: StateStore, slots: Ints, needed: Ints, spans: Ints) -> None:
         self._store, packer = store, store.packer
         fresh, loose = _sort_out(store, slots, needed, spans)
-        self._loose, self._counts = slots[loose].tolist(), list[int]()
+        self._loose, self._at, self._counts = slots[loose].tolist(), loose, list[int]()
         self._planes: list[Any] = []
         self._changes: dict[int, Entry] = {}
         if self._loose:
@@ -39,7 +41,7 @@ class Binding:
             spans[STATE:COUNT, fresh] = packer.addresses(self._fresh, self._blocks, self._needed)
             spans[STEP, fresh] = spans[FRESH, fresh] = 1
 
-    def commit(self) -> None:
+    def commit(self, spans: Ints) -> None:
         store = self._store
         if len(self._blocks):
             store.packer.commit(self._fresh, self._blocks, self._needed, 1)
@@ -50,6 +52,10 @@ class Binding:
             increment_versions(self._planes)
             if store.table.rule.counts_steps:
                 tick(list(map(store.entry, self._loose)), self._counts)
+            for row, key in enumerate(store.table.rule.scalar_keys, SCALARS):
+                values = spans.view(np.float64)[row, self._at].tolist()
+                for slot, value in zip(self._loose, values, strict=True):
+                    show(store.entry(slot), {key: value})
 
     def cancel(self) -> None:
         """It does nothing after `commit`."""
@@ -63,7 +69,8 @@ class Binding:
         places = list(zip(owners.tolist(), keys, strict=True))
         planes: list[Any] = [held[i].get(key) for i, key in places]
         addresses = store.table.locate(slots[owners], planes)
-        unfit = {i for i, entry in enumerate(held) if rule.counts_steps and "step" not in entry}
+        counts = {"step", *rule.scalar_keys} if rule.counts_steps else set()
+        unfit = {i for i, entry in enumerate(held) if not counts <= entry.keys()}
         unfit.update(owners[addresses < 0].tolist())
         changes = self._changes = {listed[i]: lacking(store, listed[i], needed[i]) for i in unfit}
         if changes:
@@ -73,6 +80,12 @@ class Binding:
         self._planes, self._counts = planes, [taken(entry) + 1 for entry in held]
         spans[STATE:COUNT, at], spans[STEP, at] = 0, self._counts
         spans[STATE + rows, at[owners]] = addresses
+        for row, key in enumerate(rule.scalar_keys, SCALARS):
+            scalars = [
+                (entry | changes.get(s, {}))[key] for s, entry in zip(listed, held, strict=True)
+            ]
+            spans.view(np.float64)[row, at] = list(map(float, scalars))
+            spans[WIDE, at] = list(map(is_wide, scalars))
 
 
 def lacking(store: StateStore, slot: int, needed: int) -> Entry:
@@ -105,6 +118,11 @@ def _sort_out(store: StateStore, slots: Ints, needed: Ints, spans: Ints) -> tupl
     held = planes[slots[waiting]]
     fresh &= held == 0
     return waiting[fresh], waiting[~fresh & (needed[waiting] & ~held != 0)]
+
+
+def is_wide(scalar: Any) -> bool:
+    """Whether it is kept in float64."""
+    return not isinstance(scalar, Tensor) or scalar.dtype is torch.float64
 
 
 def steps_in(entry: Entry) -> int:

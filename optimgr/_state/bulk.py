@@ -14,7 +14,7 @@ from optimgr._copying import cloned
 from optimgr._kernels.layout import Layout
 from optimgr._optimizers.rule import Entry
 from optimgr._state.entries import conforming, is_small
-from optimgr._state.packing import HAS, HOW_MANY, RANK
+from optimgr._state.packing import HAS, HOW_MANY, RANK, has_plain_counts
 from optimgr._state.state_store import StateStore
 
 
@@ -22,7 +22,7 @@ def copies_of(store: StateStore, slots: Ints) -> list[Entry]:
     """Each slot's state, copied, with the store left as it is.
 
     Small tensors that are alike are views of one allocation, which a file holds as one record.
-    Where state can be packed, `step` is a Python number, whichever form it is in now.
+    `step` is a number or a tensor by the rule, whichever form the state is in now.
     """
     columns, copies = store.table.columns, list[Entry]({} for _ in range(len(slots)))
     planes = columns.planes[slots].astype(np.int64)
@@ -46,11 +46,21 @@ def _read_packed(store: StateStore, slots: Ints, into: list[Entry]) -> None:
     sizes = np.full(len(slots), len(keys) * layout.nbytes, np.int64)
     store.packer.arena.read(columns.block[slots], sizes, flat.view(torch.uint8))
     planes = iter(flat.as_strided((count, *layout.shape), (size, *strides)).unbind())
-    counts_steps = store.table.rule.counts_steps
-    for entry, clock in zip(into, columns.clock[slots].tolist(), strict=True):
-        if counts_steps:
-            entry["step"] = clock
+    for key, values in _counts(store, slots, layout.device).items():
+        for entry, value in zip(into, values, strict=True):
+            entry[key] = value
+    for entry in into:
         entry.update(zip(keys, planes, strict=False))
+
+
+def _counts(store: StateStore, slots: Ints, device: torch.device) -> dict[str, Sequence[Any]]:
+    """The step counts and scalars of packed state, by key."""
+    rule, steps = store.table.rule, store.table.columns.clock[slots]
+    if rule.saves_numbers or not rule.counts_steps:
+        return {"step": steps.tolist()} if rule.counts_steps else {}
+    scalars = {key: store.packer.scalars[slots, i] for i, key in enumerate(rule.scalar_keys)}
+    like, counts = rule.new_count(0, {}, device), {"step": steps, **scalars}
+    return {key: torch.from_numpy(values).to(like).unbind() for key, values in counts.items()}
 
 
 def _copy_loose(store: StateStore, originals: list[Entry]) -> list[Entry]:
@@ -60,7 +70,7 @@ def _copy_loose(store: StateStore, originals: list[Entry]) -> list[Entry]:
     copies, alike = [dict(entry) for entry in originals], defaultdict(list)
     for entry in copies:
         for key, value in entry.items():
-            if key == "step" and rule.kernel is not None:
+            if key == "step" and rule.saves_numbers:
                 entry[key] = int(count) if (count := float(value)).is_integer() else count
             elif is_small(value) and type(value) is Tensor and value.is_contiguous():
                 alike[value.shape, value.dtype, value.device].append((entry, key))
@@ -80,18 +90,20 @@ class Delivery:
         self._store, self._backends, self._rule = store, store.backends, store.table.rule
         self._bits = {plane.key: 1 << bit for bit, plane in enumerate(self._rule.planes)}
         self._accepted: dict[tuple[Layout, int], list[tuple[Tensor, Entry]]] = defaultdict(list)
-        self._written: list[tuple[Sequence[Tensor], Ints, int, Ints]] = []
+        self._written: list[tuple[Sequence[Tensor], Ints, int, Ints, Sequence[Entry]]] = []
 
     def offer(self, tensor: Tensor, entry: Entry, group: Mapping[str, Any]) -> bool:
         """Accept `entry` for `tensor` if packing it loses nothing. It is only ever read."""
-        if not self._backends.enabled or group.get("capturable") or group.get("differentiable"):
+        if not self._backends.packs or group.get("capturable") or group.get("differentiable"):
             return False
         layout, planes = Layout.of(tensor), 0
         for key, value in entry.items():
             if key in self._bits and type(value) is Tensor and value.dtype == layout.dtype:
                 planes |= self._bits[key]
-            elif not (key == "step" and self._rule.counts_steps and float(value).is_integer()):
+            elif not (self._rule.counts_steps and key in ("step", *self._rule.scalar_keys)):
                 return False
+        if not has_plain_counts(entry, self._rule):
+            return False
         if (layout, planes) not in self._accepted:
             small = 0 < layout.nbytes * HOW_MANY[planes] <= ledger.LARGEST_BLOCK
             if not (small and (lane := layout.lane) and self._backends.get(lane)):
@@ -107,7 +119,7 @@ class Delivery:
             clocks = np.array([int(entry.get("step", 1)) for entry in entries], np.int64)
             sizes = np.full(len(entries), layout.nbytes * HOW_MANY[planes], np.int64)
             blocks = arena.allocate(sizes, layout.device)
-            self._written.append((tensors, blocks, planes, clocks))
+            self._written.append((tensors, blocks, planes, clocks, entries))
             for bit, plane in enumerate(self._rule.planes):
                 if HAS[bit, planes]:
                     sources = [conforming(entry[plane.key], layout) for entry in entries]
@@ -115,11 +127,12 @@ class Delivery:
                     arena.write(blocks, starts, sources)
 
     def cancel(self) -> None:
-        for _, blocks, _, _ in self._written:
+        for _, blocks, *_ in self._written:
             self._store.packer.arena.free(blocks)
 
     def commit(self) -> None:
         """For when every accepted tensor has a slot, with its present layout and no state."""
-        for tensors, blocks, planes, clocks in self._written:
+        for tensors, blocks, planes, clocks, entries in self._written:
             slots = self._store.table.slots_of(tensors)
             self._store.packer.commit(slots, blocks, np.full(len(slots), planes), clocks)
+            self._store.packer.take_scalars(slots, entries)

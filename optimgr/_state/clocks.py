@@ -4,6 +4,7 @@ A *grid* of depth `d` has the shape of the tensor's first `d` dimensions, and ea
 stands for all elements below it. Depth 0 is the whole tensor, depth 1 its rows.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from optimgr._copying import cloned
 from optimgr._optimizers.rule import Entry, Rule
-from optimgr._regions import deepened
+from optimgr._regions import deepened, padded
 
 
 @attrs.define(eq=False)
@@ -27,6 +28,10 @@ class Clocks:
     scalars: dict[str, Tensor] = attrs.Factory(dict)
     entry: Entry = attrs.Factory(dict)
     shown: dict[str, tuple[Any, float]] = attrs.Factory(dict)
+    # While all cells outside a frozen grid are of one age, the fields above have depth 0 and are
+    # theirs. This has that grid, and the clocks at which the cells inside it stand.
+    resting: "tuple[Tensor, Clocks] | None" = None
+    uneven_outside: Tensor | None = None  # A frozen grid for which that is known not to hold.
 
     @classmethod
     def of(cls, entry: Entry, tensor: Tensor, rule: Rule) -> "Clocks":
@@ -63,19 +68,56 @@ class Clocks:
         pairs = ((v, self.entry.get(key)) for key, v in entry.items() if isinstance(v, Tensor))
         return entry is self.entry or any(_is_same(new, old) for new, old in pairs)
 
+    def assign(self, values: Mapping[str, float]) -> None:
+        """To every cell."""
+        for key, value in values.items():
+            if (grid := self.ticks if key == "step" else self.scalars.get(key)) is not None:
+                grid.fill_(value)
+
+    @torch.inference_mode(False)
+    def split(self, frozen: Tensor) -> "Clocks | None":
+        """With the cells in `frozen` resting. None unless there are others, and all alike."""
+        depth = max(frozen.ndim, self.ticks.ndim)
+        inside, keys = padded(frozen, depth), list(self.scalars)
+        grids = [padded(grid, depth) for grid in self.grids]
+        if (running := _common(grids, ~inside)) is None:
+            return None
+        ticks, *scalars = _common(grids, inside) or self.copy().grids
+        resting = frozen, Clocks(ticks, dict(zip(keys, scalars, strict=True)))
+        return Clocks(running[0], dict(zip(keys, running[1:], strict=True)), resting=resting)
+
+    @torch.inference_mode(False)
+    def _spelt_out(self, frozen: Tensor, resting: "Clocks") -> "Clocks":
+        def joined(outside: Tensor, inside: Tensor) -> Tensor:
+            depth = max(frozen.ndim, inside.ndim)
+            return torch.where(padded(frozen, depth), padded(inside, depth), outside).contiguous()
+
+        none, stand = torch.zeros_like(resting.ticks), resting.scalars
+        scalars = {k: joined(v, stand.get(k, none).to(v.dtype)) for k, v in self.scalars.items()}
+        return Clocks(joined(self.ticks, resting.ticks), scalars)
+
+    def by_cell(self) -> "Clocks":
+        """Itself, or a copy in which none is resting."""
+        return self._spelt_out(*self.resting) if self.resting else self
+
     def take_assignments(self) -> None:
         """A scalar that was assigned or changed in place since `attach` sets every cell."""
         for key, (held, shown) in self.shown.items():
             value = self.entry.get(key, held)
             if float(value) != shown or not _is_same(value, held):
-                self.scalars.get(key, self.ticks).fill_(float(value))
+                for clocks in (self, self.resting[1]) if self.resting else (self,):
+                    clocks.assign({key: float(value)})
             self.shown[key] = value, float(value)
 
     def recount(self, entry: Entry) -> bool:
         """Show the oldest cell, after clocks went back or cells went. False if all is fresh."""
-        if not (entry and self.ticks.any()):
+        if not (entry and self.ticks.numel()):
             return False
-        cell, grids = int(self.ticks.argmax()), {"step": self.ticks, **self.scalars}
+        # numpy's is ten times as fast.
+        cell = int((self.ticks.numpy() if self.ticks.is_cpu else self.ticks).argmax())
+        if not self.ticks.flatten()[cell]:
+            return False
+        grids = {"step": self.ticks, **self.scalars}
         show(entry, {key: grid.flatten()[cell].item() for key, grid in grids.items()})
         return True
 
@@ -84,6 +126,14 @@ class Clocks:
         """Attached to no entry. It shares the grids that are deep enough."""
         scalars = {key: deepened(grid, shape, depth) for key, grid in self.scalars.items()}
         return Clocks(deepened(self.ticks, shape, depth), scalars)
+
+
+def _common(grids: list[Tensor], among: Tensor) -> list[Tensor] | None:
+    """Each grid's one value `among` some cells, if there are any and it has no other there."""
+    if not among.any():
+        return None
+    found = [grid.masked_select(among) if grid.numel() > 1 else grid.flatten() for grid in grids]
+    return [each[0].clone() for each in found] if all((e == e[0]).all() for e in found) else None
 
 
 def as_grid(value: Any, device: torch.device) -> Tensor:

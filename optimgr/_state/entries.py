@@ -9,17 +9,21 @@ from optimgr._arena import ledger
 from optimgr._arena.chunks import on_huge_pages
 from optimgr._copying import mapped
 from optimgr._kernels.layout import Layout, has_memory, require_memory
-from optimgr._optimizers.rule import Entry, Group, Rule, new_step
+from optimgr._optimizers.rule import Entry, Group, Rule
 
 
 def missing(
     entry: Entry, tensor: Tensor, group: Group, rule: Rule, needed: int | None = None
 ) -> Entry:
-    """Fresh values for the step count and the `needed` planes, as far as `entry` lacks them."""
+    """Fresh values for the step count, scalars and `needed` planes, where `entry` lacks them."""
     fresh, needed = Entry(), rule.needed(group) if needed is None else needed
     if rule.counts_steps and "step" not in entry:
         with torch.inference_mode(False):
-            fresh["step"] = new_step(0, group, tensor.device)
+            fresh["step"] = rule.new_count(0, group, tensor.device)
+    for key in (key for key in rule.scalar_keys if key not in entry):
+        with torch.inference_mode(False):
+            value = rule.fresh_value(key, group, torch.float64)
+            fresh[key] = rule.new_count(value, group, tensor.device)
     for bit, plane in enumerate(rule.planes):
         if entry.get(plane.key) is None and needed >> bit & 1:
             with torch.inference_mode(False):
@@ -35,8 +39,11 @@ def suited(entry: Entry, tensor: Tensor, group: Group, rule: Rule) -> Entry:
     items = missing(entry, tensor, group, rule)
     if group.get("fused") or group.get("capturable"):
         # `to` keeps a tensor that is right already, which a captured graph may write to.
-        step = torch.as_tensor(entry.get("step", 0)).to(new_step(0, group, tensor.device))
-        items |= {"step": step, **{key: entry[key].to(tensor.device) for key in rule.scalars}}
+        step = torch.as_tensor(entry.get("step", 0)).to(rule.new_count(0, group, tensor.device))
+        items |= {
+            "step": step,
+            **{key: (entry | items)[key].to(tensor.device) for key in rule.scalar_keys},
+        }
     return items
 
 

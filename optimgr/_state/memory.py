@@ -82,8 +82,7 @@ def _is_in_a_chunk(store: StateStore) -> Callable[[object], bool]:
 
 
 def _loose_tensors(store: StateStore) -> Iterator[Tensor]:
-    grids = [clocks.grids for clocks in store.all_clocks().values()]
-    return tensors_in([grids, *store.loose.values()])
+    return tensors_in([*store.grids(), *store.loose.values()])
 
 
 def _gatherable(store: StateStore) -> Iterator[int]:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -15,9 +15,9 @@ from optimgr._arena.chunks import new_chunk
 from optimgr._columns import Ints, Mask, split_by
 from optimgr._kernels.layout import Layout, has_memory
 from optimgr._kernels.routing import Backends
-from optimgr._kernels.tables import COUNT, STATE, STEP
+from optimgr._kernels.tables import COUNT, SCALARS, STATE, STEP, WIDE
 from optimgr._native.tensors import make_resizable
-from optimgr._optimizers.rule import Entry, new_step
+from optimgr._optimizers.rule import Entry, Rule
 from optimgr._state.entries import is_small
 from optimgr._table import ParamTable
 
@@ -41,7 +41,10 @@ class Loan(NamedTuple):
 
 
 class Packer:
-    """Owns the columns `block`, `planes` and `clock`. They are 0 unless the state is packed."""
+    """Owns the columns `block`, `planes` and `clock`. They are 0 unless the state is packed.
+
+    Scalars have an array of their own, by slot, which is empty for an optimizer without any.
+    """
 
     def __init__(self, table: ParamTable, backends: Backends) -> None:
         self.arena = Arena(backends.copy)
@@ -49,6 +52,7 @@ class Packer:
         self._strays: list[Loan] = []  # Loans whose slot has let go of the block.
         self._table, self._columns = table, table.columns
         self._columns.block[:] = self._columns.planes[:] = 0
+        self.scalars = np.zeros((0, len(table.rule.scalars)))
 
     def sizes(self, slots: Ints, planes: Ints) -> Ints:
         return cast(Ints, self._nbytes(slots) * HOW_MANY[planes])
@@ -70,9 +74,29 @@ class Packer:
         columns = self._columns
         spans[STATE:COUNT, at] = self.addresses(slots, columns.block[slots], columns.planes[slots])
         spans[STEP, at] = columns.clock[slots] + 1
+        self.describe_scalars(slots, spans, at)
 
-    def set_clocks(self, slots: Ints, counts: Ints) -> None:
-        self._columns.clock[slots] = counts
+    def describe_scalars(self, slots: Ints, spans: Ints, at: Ints | slice = slice(None)) -> None:
+        if count := self.scalars.shape[1]:
+            self.reserve()
+            spans.view(np.float64)[SCALARS : SCALARS + count, at] = self.scalars[slots].T
+            spans[WIDE, at] = torch.get_default_dtype() is torch.float64
+
+    def set_clocks(self, slots: Ints, spans: Ints) -> None:
+        """As a launch has left them."""
+        self._columns.clock[slots] = spans[STEP]
+        if count := self.scalars.shape[1]:
+            self.scalars[slots] = spans.view(np.float64)[SCALARS : SCALARS + count].T
+
+    def take_scalars(self, slots: Ints, entries: Sequence[Entry]) -> None:
+        if keys := self._table.rule.scalar_keys:
+            self.reserve()
+            self.scalars[slots] = [[float(entry[key]) for key in keys] for entry in entries]
+
+    def reserve(self) -> None:
+        """Room for the scalars of every slot."""
+        if (more := len(self._columns.rows) - len(self.scalars)) > 0:
+            self.scalars = np.pad(self.scalars, ((0, more), (0, 0)))
 
     def allocate(self, slots: Ints, planes: Ints) -> Ints:
         """Uninitialised blocks, to be handed to `commit` or freed."""
@@ -113,9 +137,11 @@ class Packer:
         block, planes = int(self._columns.block[slot]), int(self._columns.planes[slot])
         layout, entry = self._table.layout_of(slot), {}
         with torch.inference_mode(False):
-            if self._table.rule.counts_steps:
-                group = self._table.options_of(slot)
-                entry["step"] = new_step(int(self._columns.clock[slot]), group, layout.device)
+            if (rule := self._table.rule).counts_steps:
+                group, count = self._table.options_of(slot), int(self._columns.clock[slot])
+                entry["step"] = rule.new_count(count, group, layout.device)
+                for i, key in enumerate(rule.scalar_keys):
+                    entry[key] = rule.new_count(self.scalars[slot, i], group, layout.device)
             for rank, key in enumerate(self.keys(planes)):
                 storage = self.arena.storage(block, rank * layout.nbytes, layout.nbytes)
                 entry[key] = layout.over(storage)
@@ -139,11 +165,8 @@ class Packer:
                 if not (isinstance(value, Tensor) and layout.fits(value) and may_move(value)):
                     return 0
                 planes, expected = planes | 1 << bit, expected + 1
-        if rule.counts_steps:
-            step, expected = entry.get("step"), expected + 1
-            if not isinstance(step, Tensor | int | float) or not float(step).is_integer():
-                return 0
-        return planes if len(entry) == expected else 0
+        expected += rule.counts_steps + len(rule.scalars)
+        return planes if len(entry) == expected and has_plain_counts(entry, rule) else 0
 
     def pack(self, slots: Ints, entries: list[Entry], planes: Ints) -> None:
         """Make loose state packed. The caller drops the entries."""
@@ -159,6 +182,7 @@ class Packer:
             blocks[i] = block = self.loans.pop(int(slots[i])).block
             self.arena.unpin(block)
         self.commit(slots, blocks, planes, clocks)
+        self.take_scalars(slots, entries)
 
     def _nbytes(self, slots: Ints) -> Ints:
         return self._table.layouts.nbytes[self._columns.layout[slots]]
@@ -172,6 +196,14 @@ class Packer:
             view.untyped_storage() is storage() and view.data_ptr() == address + rank * view.nbytes
             for rank, (view, storage) in enumerate(views)
         )
+
+
+def has_plain_counts(entry: Entry, rule: Rule) -> bool:
+    """Whether its step count and scalars can be made again from their values."""
+    step, scalars = entry.get("step", None if rule.counts_steps else 0), rule.scalar_keys
+    dtype = torch.float64 if torch.get_default_dtype() is torch.float64 else torch.float32
+    usual = (type(v) is Tensor and v.dtype is dtype and not v.ndim for v in map(entry.get, scalars))
+    return isinstance(step, Tensor | int | float) and float(step).is_integer() and all(usual)
 
 
 def may_move(tensor: Tensor) -> bool:

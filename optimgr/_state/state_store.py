@@ -2,9 +2,11 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import attrs
 import numpy as np
 import torch
 from torch import Tensor
@@ -48,7 +50,7 @@ class StateStore:
         self.packer, self.gatherer = Packer(table, self.backends), Gatherer()
         self.mapping: Any = table.optimizer.state
         self.loose: dict[Any, Entry] = self.mapping
-        if self.backends.enabled:
+        if self.backends.packs:
             self.loose = defaultdict(dict, self.mapping.items())
             self.mapping = StateMapping(self.loose, table, self.packer, self._guard)
             table.optimizer.state = self.mapping
@@ -86,14 +88,21 @@ class StateStore:
         return ParamState(self.peek(slot), self.clocks(slot), cells, offloaded, pending)
 
     def clocks(self, slot: int, *, looking: bool = False) -> Clocks | None:
-        """The slot's clocks by cell, if it has any, after what the user did to its entry."""
+        """The slot's clocks by cell, if it has any."""
+        return (held := self._held(slot, looking=looking)) and held.by_cell()
+
+    def has_clocks(self, slot: int) -> bool:
+        return self._held(slot) is not None
+
+    def _held(self, slot: int, *, looking: bool = False) -> Clocks | None:
+        """As they are kept, after what the user did to the entry."""
         if (clocks := self._clocks.get(slot)) is None:
             return None
         entry = self.loose.get(tensor := self.table.tensors[slot])
         if not (entry and clocks.describes(entry)):
             if not looking:  # The entry may only be away for a moment.
                 del self._clocks[slot]
-            if entry and clocks.differ:
+            if entry and clocks.by_cell().differ:
                 warn(
                     f"The state of {self.table.describe(tensor)} was replaced, so its elements, "
                     "whose step counts differed, now share one. To keep them, save and load "
@@ -108,9 +117,15 @@ class StateStore:
         listed = [slot for slot in self._clocks if self.table.columns.group[slot]]
         return {slot: clocks for slot in listed if (clocks := self.clocks(slot, looking=True))}
 
+    def grids(self) -> Iterator[Tensor]:
+        """The memory that clocks take."""
+        for slot in filter(self.table.columns.group.__getitem__, list(self._clocks)):
+            if held := self._held(slot, looking=True):
+                yield from held.grids + (held.resting[1].grids if held.resting else [])
+
     def had_uneven_clocks(self, slot: int) -> bool:
         """Whatever has become of its entry since."""
-        return slot in self._clocks and self._clocks[slot].differ
+        return slot in self._clocks and self._clocks[slot].by_cell().differ
 
     # Allocating items of state, which `amend` puts in place
 
@@ -131,11 +146,11 @@ class StateStore:
         with torch.inference_mode(False):
             return {k: entry[k].to(device, non_blocking=not waits) for k in keys if k in entry}
 
-    # Changing. These cannot fail, but for `open_cells` and `convert`, which then lose nothing.
+    # Changing. Only those that loosen, open or convert can fail, and they then lose nothing.
 
     def amend(self, slot: int, items: Entry, offloaded: tuple[str, ...] | None = None) -> Entry:
         """Add to loose state or replace some of it, in the dict that it has."""
-        clocks, entry = self.clocks(slot), self.loose.setdefault(self.table.tensors[slot], {})
+        clocks, entry = self._held(slot), self.loose.setdefault(self.table.tensors[slot], {})
         entry.update(items)
         if clocks is not None:
             clocks.attach(entry)
@@ -147,21 +162,39 @@ class StateStore:
 
     def set_clocks(self, slot: int, clocks: Clocks) -> None:
         """They are kept if they say more than the entry does."""
-        if clocks.ticks.ndim and (entry := self.entry(slot)):
+        if (clocks.ticks.ndim or clocks.resting) and (entry := self.entry(slot)):
             clocks.attach(entry)
             self._clocks[slot] = clocks
             self.table.mark_regional([slot])
 
-    def open_cells(self, slot: int, depth: int) -> tuple[Entry, Clocks]:
-        """The live entry, and clocks at least `depth` deep, for `set_clocks` to take back."""
-        if self.table.columns.planes[slot]:  # A lasting loan would pin its chunk.
+    def loosened(self, slot: int) -> Entry:
+        """The live entry, in memory of its own. A lasting loan would pin its chunk."""
+        if self.table.columns.planes[slot]:
             state = self.take(slot).copy()
             self.drop(np.array([slot]))
             self.put(slot, state)
-        tensor, entry = self.table.tensors[slot], self.entry(slot)
+        return self.loose.get(self.table.tensors[slot], {})
+
+    def open_unfrozen(self, slot: int, frozen: Tensor) -> Clocks | None:
+        """One clock for all that is not `frozen`, for `set_clocks` to take back, if one will do."""
+        held = self._held(slot)
+        if held and held.resting and held.resting[0] is frozen:
+            return attrs.evolve(held, scalars=dict(held.scalars))
+        if held and held.uneven_outside is frozen:
+            return None
+        before = held or Clocks.of(self.entry(slot), self.table.tensors[slot], self.table.rule)
+        if (split := before.by_cell().split(frozen)) is None:
+            before.uneven_outside = frozen
+        return split
+
+    def open_cells(self, slot: int, depth: int) -> tuple[Entry, Clocks]:
+        """The live entry, and clocks at least `depth` deep, for `set_clocks` to take back."""
+        tensor, entry = self.table.tensors[slot], self.loosened(slot)
         before = self.clocks(slot) or Clocks.of(entry, tensor, self.table.rule)
         if depth <= before.ticks.ndim:
-            return entry, Clocks(before.ticks, dict(before.scalars))
+            return entry, Clocks(
+                before.ticks, dict(before.scalars), uneven_outside=before.uneven_outside
+            )
         clocks = before.deepened(tensor.shape, depth)
         for large in filter(is_one_stretch, (tensor, clocks.ticks, *tensors_in(entry))):
             move_to_huge_pages(large)
@@ -238,7 +271,7 @@ class StateStore:
 
     def pack(self, slots: Ints, *, even_if_observed: bool = False) -> None:
         """Pack the small loose state among `slots`, where a kernel can step it."""
-        if not (self.backends.enabled and self.loose):
+        if not (self.backends.packs and self.loose):
             return
         layouts, kinds = self.table.layouts, self.table.columns.layout[slots]
         small = layouts.nbytes[kinds] <= ledger.LARGEST_BLOCK

@@ -50,7 +50,7 @@ def plan(table: ParamTable, store: StateStore, slot: int, pieces: list[Piece]) -
     for held in tensors_in(live):
         require_memory(held, lambda _: f"the state of {table.describe(tensor)}")
     entry = {key: v.to_dense() if isinstance(v, Tensor) else v for key, v in live.items()}
-    whole = _Whole(tensor, group, entry, clocks, rule.kernel is not None and rule.counts_steps)
+    whole = _Whole(tensor, group, entry, clocks, rule.starts_by_count)
     if whole.explicit:
         entry |= entries.missing(entry, tensor, group, rule)
     listed = [piece.as_cells(clocks.ticks.ndim) for piece in pieces]

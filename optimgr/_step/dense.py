@@ -6,7 +6,7 @@ import torch
 
 from optimgr._columns import Ints, Mask, split_by
 from optimgr._kernels.layout import PLAIN_TYPES, has_memory, is_lazy_view
-from optimgr._kernels.tables import COUNT, FIELDS, GRAD, GROUP, PARAM, STEP, Backend, Lane
+from optimgr._kernels.tables import COUNT, FIELDS, GRAD, GROUP, PARAM, Backend, Lane
 from optimgr._native import tensors as native
 from optimgr._optimizers.rule import Reading
 from optimgr._state import StateStore
@@ -36,10 +36,10 @@ class Launch:
     def run(self) -> None:
         store = self.store
         (store.table.probe or native).increment_versions(self.found.tensors)
-        self.backend.step(self.spans, self.reading.options, self.lane, clocked=False)
+        self.backend.step(self.spans, self.reading.options, self.lane)
         if self.binding is not None:
-            self.binding.commit()
-        store.packer.set_clocks(self.found.slots, self.spans[STEP])
+            self.binding.commit(self.spans)
+        store.packer.set_clocks(self.found.slots, self.spans)
 
     def cancel(self) -> None:
         if self.binding is not None:
@@ -50,7 +50,7 @@ def plan_usual(
     table: ParamTable, store: StateStore, slots: Ints, reading: Reading | None, into: list[Launch]
 ) -> Ints:
     """The probe's share of `plan`, in one pass. Returns the slots that need a closer look."""
-    if reading is None or table.probe is None:
+    if reading is None or table.probe is None or not table.rule.packs:
         return slots
     layouts = table.layouts
     tables = table.columns.rows, layouts.rows, *store.packer.arena.tables
@@ -65,6 +65,7 @@ def plan_usual(
             if is_lazy_view(tensors[i]) or is_lazy_view(grads[i]):
                 return slots
         found = Found(picked, tensors, grads)
+        store.packer.describe_scalars(picked, spans)
         into.append(Launch(store, backend, lane, found, spans, reading, lacking > 0))
     return unusual  # type: ignore[no-any-return]
 
@@ -74,7 +75,7 @@ def plan(
 ) -> Mask:
     """Add launches for what kernels cover among those with an address, and return their mask."""
     table, taken = store.table, np.zeros(len(found), np.bool_)
-    if reading is None or not len(found):
+    if reading is None or not table.rule.packs:
         return taken
     kinds, keys = table.columns.layout[found.slots], table.columns.group[found.slots]
     counts = table.layouts.count[kinds]

@@ -1,4 +1,4 @@
-"""The gradients that a step would use and the elements that they touch; clipping and clearing."""
+"""The gradients that a step would use, and which need a region step; clipping and clearing."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,12 +11,11 @@ from torch.optim import Optimizer
 
 from optimgr._columns import Ints, Mask
 from optimgr._errors import ConflictError, InvalidValueError
-from optimgr._kernels.layout import require_memory
-from optimgr._regions import Piece, RegionGradient, coverage, outside, pieces_of, within
+from optimgr._regions import RegionGradient, coverage, pieces_of
 from optimgr._state import StateStore, conform
+from optimgr._step.touching import as_pieces, check_gradient
 from optimgr._table import ParamTable, options, roster
 from optimgr._verbs import targets
-from optimgr._verbs.regions import check_supported
 from optimgr._verbs.targets import Target
 
 Only = list[Tensor] | None
@@ -88,44 +87,30 @@ def clear(table: ParamTable, set_to_none: bool, only: Only) -> None:
     return None
 
 
-def known_regional(table: ParamTable, store: StateStore, found: Found) -> Mask:
-    """Whether each needs a region step, among those that a region call has named before."""
+def sort_out(table: ParamTable, store: StateStore, found: Found) -> tuple[Mask, Mask]:
+    """Whether each needs a region step, and whether its gradient is dense."""
     regional = table.columns.regional[found.slots]
     for i in regional.nonzero()[0].tolist():
         slot = int(found.slots[i])
         partial = _is_partial(table, slot, found.grads[i]) or slot in table.frozen_cells
-        regional[i] = partial or store.clocks(slot) is not None
-    return regional
+        regional[i] = partial or store.has_clocks(slot)
+    dense = np.array([not (type(g) is RegionGradient or g.is_sparse) for g in found.grads], bool)
+    if len(others := (~(regional | dense)).nonzero()[0]):
+        keys, groups = table.columns.group[found.slots[others]].tolist(), table.groups.by_key
+        is_stock = {key: table.rule.steps_sparse(groups[key].options) for key in set(keys)}
+        pairs = zip(others.tolist(), keys, strict=True)
+        regional[others] = [not (is_stock[key] and found.grads[i].is_sparse) for i, key in pairs]
+    return regional, dense
 
 
-def all_regional(table: ParamTable, store: StateStore, found: Found) -> Mask:
-    """Whether each needs a region step, with a check of its gradient."""
-    regional, kinds = known_regional(table, store, found), table.columns.layout[found.slots]
+def check(table: ParamTable, found: Found) -> None:
+    """Refuse gradients that the optimizer's own code would crash on."""
     doubtful: Iterable[int] = range(len(found))
-    if table.probe:
+    if table.probe and len(found):
+        kinds = table.columns.layout[found.slots]
         doubtful = (table.probe.locate(found.grads, kinds, table.layouts.rows) < 0).nonzero()[0]
     for i in doubtful:
-        _check_gradient(table, found.tensors[i], grad := found.grads[i])
-        if grad.is_sparse:
-            regional[i] |= not table.rule.steps_sparse(table.options_of(found.slots[i]))
-        elif isinstance(grad, RegionGradient):
-            regional[i] = True
-    return regional
-
-
-def touched(table: ParamTable, slot: int, grad: Tensor) -> list[Piece]:
-    """The gradient of each touched element, once."""
-    _check_gradient(table, table.tensors[slot], grad)
-    pieces = [piece for piece in pieces_of(grad) if not piece.region.is_empty]
-    if (covered := coverage.of(grad)) is not None:
-        pieces = within(pieces, [covered])
-    if slot in table.restrictions:
-        pieces = within(pieces, table.restrictions[slot])
-    if slot in table.frozen_cells:
-        pieces = outside(pieces, table.frozen_cells[slot])
-    depth = max((piece.region.depth for piece in pieces), default=0)
-    check_supported(table, table.tensors[slot], depth)
-    return pieces
+        check_gradient(table, found.tensors[i], found.grads[i])
 
 
 def refuse_regions(table: ParamTable, store: StateStore, consequence: str) -> None:
@@ -153,16 +138,6 @@ def _is_partial(table: ParamTable, slot: int, grad: Tensor) -> bool:
     return not is_dense or slot in table.restrictions or coverage.of(grad) is not None
 
 
-def _check_gradient(table: ParamTable, tensor: Tensor, grad: Tensor) -> None:
-    if grad.shape != tensor.shape:
-        raise ConflictError(
-            f"The gradient of {table.describe(tensor)} has shape {tuple(grad.shape)}, not "
-            f"{tuple(tensor.shape)}: it is from before the shape changed. Call zero_grad(), and "
-            "compute the loss again."
-        )
-    require_memory(grad, lambda _: f"the gradient of {table.describe(tensor)}")
-
-
 @torch.no_grad()
 def clip_grad_norm(table: ParamTable, store: StateStore, max_norm: Any, norm_type: Any) -> Tensor:
     if not (options.is_number(max_norm) and max_norm >= 0):
@@ -173,10 +148,11 @@ def clip_grad_norm(table: ParamTable, store: StateStore, max_norm: Any, norm_typ
     found = found.at(table.in_order(found.slots))  # The order decides how the sum rounds.
     conform(store, found.slots, found.tensors, values=False)
     used: list[Tensor] = []
-    regional = all_regional(table, store, found).tolist()
+    check(table, found)
+    regional = sort_out(table, store, found)[0].tolist()
     for slot, grad, apart in zip(found.slots.tolist(), found.grads, regional, strict=True):
         if apart or grad.is_sparse:
-            pieces = touched(table, slot, grad) if apart else pieces_of(grad)
+            pieces = as_pieces(table, slot, grad) if apart else pieces_of(grad)
             used += [piece.values for piece in pieces]
         elif grad.numel():
             used.append(grad)

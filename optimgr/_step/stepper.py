@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from optimgr._columns import Ints
+from optimgr._columns import Ints, Mask
 from optimgr._edit import Edit
 from optimgr._guard import Admits, Guard
 from optimgr._native import optimizers as native
 from optimgr._optimizers.rule import Reading
 from optimgr._state import StateStore, catch_up, conform, settle
-from optimgr._step import cohorts, dense, gradients, own_code, spanning
+from optimgr._step import cohorts, dense, gradients, own_code, touching
 from optimgr._step.dense import Launch
 from optimgr._step.gradients import Found, Only
+from optimgr._step.regional import Launches
 from optimgr._table import ParamTable, layouts, options as opts
 
 Closure = Callable[[], Any]
@@ -119,30 +120,55 @@ class Stepper:
         """Add to `launches`. Returns what is for the optimizer's own code, and the region steps."""
         table, store, rule = self._table, self._store, self._table.rule
         found = self._thawed(gradients.among(table, slots))
-        busy = store.backends.loaded or (len(found) >= _MANY and store.backends.choice != "torch")
-        if busy and table.probe is None:
-            table.probe = layouts.load_probe(table.columns.rows.dtype)
         addresses = conform(store, found.slots, found.tensors, values=True)
-        regional = gradients.known_regional(table, store, found)
-        if 0 < len(found) == np.count_nonzero(regional):
-            return None, self._plan_regions(found, reading)
-        found = found.where(~dense.plan(store, found, addresses * ~regional, reading, launches))
-        regional = gradients.all_regional(table, store, found)
-        own, steps = found.slots[~regional], self._plan_regions(found.where(regional), reading)
-        for key in np.unique(table.columns.group[own]).tolist() if rule.stock else ():
+        regional, is_dense = gradients.sort_out(table, store, found)
+        taken, steps = np.zeros(len(found), np.bool_), []
+        if np.count_nonzero(whole := is_dense & ~regional):
+            self._load_probe(len(found))
+            taken = dense.plan(store, found, addresses * whole, reading, launches)
+        if np.count_nonzero(whole) < len(found):
+            steps = self._plan_regions(found, ~whole, regional, taken, reading)
+            if taken.all():
+                return None, steps
+        gradients.check(table, own := found.where(~taken))
+        for key in np.unique(table.columns.group[own.slots]).tolist() if rule.stock else ():
             opts.check_usable(table.groups.by_key[key], table.optimizer.defaults)
         # Some optimizers count a step in which they have nothing to do.
-        runs = len(own) or rule.couples_tensors or not (rule.stock or regional.any())
-        return own if runs else None, steps
+        runs = len(own) or rule.couples_tensors or not rule.stock
+        return own.slots if runs else None, steps
 
-    def _plan_regions(self, found: Found, reading: Reading | None) -> list[RegionStep]:
-        table, store, steps = self._table, self._store, []
-        with torch.no_grad():
-            for slot, grad in zip(found.slots.tolist(), found.grads, strict=True):
-                if pieces := gradients.touched(table, slot, grad):
-                    step = spanning.plan(table, store, slot, pieces, reading)
-                    steps.append(step or cohorts.plan(table, store, slot, pieces))
-        return [*steps, partial(table.mark_regional, found.slots)] if len(found) else []
+    def _load_probe(self, tensors: int) -> None:
+        table, backends = self._table, self._store.backends
+        is_worth_it = backends.loaded or (tensors >= _MANY and backends.choice != "torch")
+        if table.probe is None and is_worth_it:
+            table.probe = layouts.load_probe(table.columns.rows.dtype)
+
+    @torch.no_grad()
+    def _plan_regions(
+        self, found: Found, among: Mask, regional: Mask, taken: Mask, reading: Reading | None
+    ) -> list[RegionStep]:
+        """Those that are not `regional` have a stock sparse step. It notes what it has `taken`."""
+        table, rule, steps = self._table, self._table.rule, list[RegionStep]()
+        kernels, at = Launches(self._store, reading), among.nonzero()[0]
+        rows = table.columns.rows[slots := found.slots[at]]
+        facts = at, slots, rows["group"], rows["layout"], regional[at]
+        for i, slot, key, layout, is_regional in zip(*(f.tolist() for f in facts), strict=True):
+            tensor, grad = found.tensors[i], found.grads[i]
+            if not is_regional:
+                fit = rule.has_sparse_kernel(table.groups.by_key[key].options, tensor.dtype)
+                lane = kernels.lane_for(key, layout) if fit else None
+                if lane and (given := touching.as_stock(tensor, grad)):
+                    kernels.add(lane, slot, key, given, as_stock=True)
+                    taken[i] = True
+            elif lane := kernels.lane_for(key, layout):
+                if given := touching.as_given(table, slot, grad):
+                    kernels.add(lane, slot, key, given, as_stock=False)
+            elif pieces := touching.as_pieces(table, slot, grad):
+                steps.append(cohorts.plan(table, self._store, slot, pieces))
+        if np.count_nonzero(regional):
+            taken |= regional
+            steps.append(partial(table.mark_regional, found.slots[regional]))
+        return [*kernels.plan(), *steps]
 
     def _hand_over(
         self, step: Callable[..., Any], closure: Closure | None, check: Closure, only: Only
@@ -160,9 +186,9 @@ class Stepper:
             return step() if closure is None else step(checked_closure)
 
     def _refuse_regions(self, only: Only) -> None:
-        found = self._find(only, tracked=True)
-        regional = gradients.all_regional(self._table, self._store, found)
-        self._plan_regions(found.where(regional), None)
+        gradients.check(self._table, found := self._find(only, tracked=True))
+        regional = gradients.sort_out(self._table, self._store, found)[0]
+        self._plan_regions(found, regional, regional, regional.copy(), None)
 
     def _find(self, only: Only, *, tracked: bool) -> Found:
         table, store = self._table, self._store

@@ -10,7 +10,7 @@ from torch import Tensor
 from optimgr._edit import Edit
 from optimgr._errors import ConflictError, InvalidValueError, OptimgrError, check_choice
 from optimgr._kernels.layout import Layout, require_memory
-from optimgr._regions import Index, Region, deepened, pick
+from optimgr._regions import Index, Region, deepened, region_of
 from optimgr._state import StateStore, conform
 from optimgr._table import ParamTable
 from optimgr._verbs import targets
@@ -61,7 +61,7 @@ def reset_state(
     edit: Edit, table: ParamTable, store: StateStore, target: Any, index: Index
 ) -> None:
     for slot, region in (regions := _named(table, store, target, index)).items():
-        if not region.is_empty and store.peek(slot):
+        if all(region.extent) and store.peek(slot):
             entry, clocks = store.open_cells(slot, region.depth)
             held = {key: value for key, value in entry.items() if isinstance(value, Tensor)}
             for value in held.values():
@@ -95,7 +95,7 @@ def blaming(table: ParamTable, tensor: Tensor) -> Iterator[None]:
 
 def _region(table: ParamTable, tensor: Tensor, index: Index) -> Region:
     with blaming(table, tensor):
-        region, _ = pick(index, tensor.shape, tensor.device)
+        region = region_of(index, tensor.shape, tensor.device)
     check_supported(table, tensor, region.depth)
     return region
 

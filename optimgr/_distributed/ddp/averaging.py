@@ -176,7 +176,7 @@ def _average_whole(group: Group, tensor: Tensor) -> None:
 def _encode(region: Region, payload: list[Tensor]) -> Any:
     if isinstance(region, Window):
         return [(picked.start, picked.stop, picked.step) for picked in region.ranges]
-    payload.append(region.flat)
+    payload.append(region.flat if isinstance(region, Cells) else region.listed.flat)
     return region.depth
 
 

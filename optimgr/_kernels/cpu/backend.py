@@ -1,56 +1,97 @@
 """The numba backend: launches kernels on as many threads as torch is set to use."""
 
-import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from optimgr._columns import Ints
-from optimgr._kernels.cpu import step as steps, transfer
+from optimgr._kernels import reference
+from optimgr._kernels.cpu import dense, regions, transfer
+from optimgr._kernels.cpu.jobs import DESK_BYTES, JOB, Jobs
 from optimgr._kernels.cpu.team import crew
-from optimgr._kernels.reference import tuned
-from optimgr._kernels.tables import FIELDS, Lane, Options, Transfer
+from optimgr._kernels.tables import FIELDS, Lane, Options, OutOfRange, Reached, Touch, Transfer
+from optimgr._native.compiler import compiled_for
 from optimgr._optimizers.rule import Rule
 
-_ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
+_ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0), torch.bfloat16: np.uint16(0)}
+_NONE = np.zeros(0, np.int64)
 
 
-def prepare(rule: Rule, lane: Lane, *, clocked: bool) -> None:
-    """Compile, or load from the cache, by running each kernel on no work."""
-    none, spans = np.zeros(0, np.int64), np.zeros((FIELDS, 1), np.int64)
-    step(spans, np.zeros(1, rule.record), lane, clocked=clocked)
-    transfer.copy(none, none, none, *crew())
-    if clocked:
-        steps.tick(np.zeros((FIELDS, 0), np.int64))
-        transfer.gather(0, 0, 0, 0, 0, *crew())
-        transfer.add_up(0, 0, 0, 0, _ZEROS[lane.dtype])
-        tuned[lane.dtype] = sys.modules[__name__]
+class _Desks(threading.local):
+    """Working memory for the threads of a launch. Pages are given only as they are used."""
+
+    memory, address, serial = _NONE, 0, 1
+
+    def take(self, threads: int, groups: int) -> tuple[int, int, int]:
+        """The address of the first, their size, and a number for the first group."""
+        if self.memory.nbytes < threads * DESK_BYTES + 64:
+            self.memory = np.zeros(threads * DESK_BYTES // 8 + 8, np.int64)
+            self.address = self.memory.ctypes.data + -self.memory.ctypes.data % 64
+        self.serial += groups
+        return self.address, DESK_BYTES, self.serial - groups
 
 
-def step(spans: Ints, options: Options, lane: Lane, *, clocked: bool) -> None:
-    kernel = steps.step_clocked if clocked else steps.step_plain
-    kernel(spans, options, _ZEROS[lane.dtype], *crew())
+_desks = _Desks()
 
 
-def tick(spans: Ints, clocks: Tensor) -> int:
-    return int(steps.tick(spans))
+class NumbaBackend:
+    """It keeps each kernel as compiled for its rule, since finding that takes microseconds."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+        self._kernels: dict[tuple[torch.dtype, bool], Any] = {}
+
+    def prepare(self, lane: Lane, *, regional: bool) -> None:
+        options, zero, desks = np.zeros(1, self._rule.record), _ZEROS[lane.dtype], (0, 0, 0)
+        if regional:
+            jobs = np.zeros(0, JOB)
+            transfer.gather(0, 0, 0, 0, 0, crew())
+            reference.gather_rows = _gather_rows
+            self._sort = compiled_for(regions.sort, jobs, _NONE, _NONE)
+            found = compiled_for(
+                regions.step, jobs, _NONE, _NONE, _NONE, _NONE, options, zero, desks, crew()
+            )
+        else:
+            spans = np.zeros((FIELDS, 2), np.int64)
+            found = compiled_for(dense.step, spans, options, zero, True, desks, crew())
+            transfer.copy(_NONE, _NONE, _NONE, crew())
+        self._kernels[lane.dtype, regional] = found
+
+    def step(self, spans: Ints, options: Options, lane: Lane) -> None:
+        kernel, zero, team = self._kernels[lane.dtype, False], _ZEROS[lane.dtype], crew()
+        desks = _desks.take(team[1], len(options))
+        kernel(spans, options, zero, bool(self._rule.scalars), desks, team)
+
+    def plan(
+        self, touches: Sequence[Touch], options: Options, lane: Lane
+    ) -> Callable[[], Sequence[Reached]]:
+        jobs, (fork, threads) = Jobs(touches, self._rule.counts_steps), crew()
+        order, starts = np.empty(jobs.entries, np.int64), np.zeros(jobs.buckets, np.int64)
+        if jobs.entries and (wrong := self._sort(jobs.records, order, starts)) >= 0:
+            raise OutOfRange(wrong)
+        team = fork, min(threads, jobs.work // dense.GRAIN + 1)
+        oldest, kernel = np.empty(jobs.slabs, np.int64), self._kernels[lane.dtype, True]
+        _desks.take(team[1], 0)
+
+        def launch() -> Sequence[Reached]:
+            tables = jobs.records, order, starts, jobs.windows, oldest
+            desks = _desks.take(team[1], len(options))
+            kernel(*tables, options, _ZEROS[lane.dtype], desks, team)
+            return [record[-3:] for record in jobs.records.tolist()]
+
+        return launch
+
+    def copy(self, work: Transfer) -> None:
+        transfer.copy(*work.addresses(), work.sizes.astype(np.int64, copy=False), crew())
 
 
-def copy(work: Transfer) -> None:
-    transfer.copy(*work.addresses(), work.sizes.astype(np.int64, copy=False), *crew())
-
-
-def gather_rows(table: Tensor, picked: Tensor) -> Tensor:
+def _gather_rows(table: Tensor, picked: Tensor) -> Tensor:
     (count,), (length, *cell) = picked.shape, table.shape
     values = torch.empty((count, *cell), dtype=table.dtype, device="cpu")
     addresses = values.data_ptr(), table.data_ptr(), picked.data_ptr()
-    transfer.gather(*addresses, count, table.nbytes // length, *crew())
+    transfer.gather(*addresses, count, table.nbytes // length, crew())
     return values
-
-
-def sum_rows(picked: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    count, *cell = values.shape
-    addresses, zero = (values.data_ptr(), picked.data_ptr()), _ZEROS[values.dtype]
-    distinct, sums = transfer.add_up(*addresses, count, values.numel() // count, zero)
-    return torch.from_numpy(distinct), torch.from_numpy(sums.reshape(count, *cell)[: len(distinct)])

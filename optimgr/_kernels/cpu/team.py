@@ -22,7 +22,7 @@ from optimgr._kernels.routing import IMPORTED_IN
 from optimgr._native.compiler import BYTES, called
 from optimgr._native.symbols import openmp_fork
 
-_SHARES_PER_THREAD = 4  # So that a thread that starts late or runs slowly holds nobody up.
+_SHARES_PER_THREAD = 8  # So that a thread that starts late or runs slowly holds nobody up.
 _INT = ir.IntType(32)
 _WORKER = ir.FunctionType(ir.VoidType(), [BYTES])
 _FORK = ir.FunctionType(ir.VoidType(), [_WORKER.as_pointer(), BYTES, _INT, _INT])
@@ -50,17 +50,17 @@ def crew() -> tuple[int, int]:
 
 
 def shared(body: Callable[..., None]) -> Any:
-    """Make `body(low, high, *args)` callable as `(fork, threads, total, grain, args)`.
+    """Make `body(thread, low, high, *args)` callable as `(crew, total, grain, args)`.
 
-    It runs on shares that cover `range(total)`, with a thread for each `grain` at most. Its caller
-    must be a `parallel_kernel`.
+    It runs on shares that cover `range(total)`, with a thread for each `grain` at most. Threads
+    are numbered from 0. Its caller must be a `parallel_kernel`.
     """
     run = _outlined(called(body))
 
-    def share_out(fork: Any, threads: Any, total: Any, grain: Any, args: Any) -> None:
-        threads = max(min(threads, total // grain), 1)
+    def share_out(crew: Any, total: Any, grain: Any, args: Any) -> None:
+        threads = max(min(crew[1], total // grain), 1)
         shares = threads * _SHARES_PER_THREAD if threads > 1 else 1
-        if not run(fork, threads, total, total // shares + 1, args):
+        if not run(crew[0], threads, total, total // shares + 1, args):
             raise RuntimeError("A kernel failed.")
 
     # Inlined by numba, since LLVM would optimise all of `body` once more for a function of its own.
@@ -71,13 +71,13 @@ def _outlined(body: Any) -> Any:
     @intrinsic
     def run(_: Any, fork: Any, threads: Any, total: Any, size: Any, args: Any) -> Any:
         """Whether every share succeeded."""
-        body.compile(arguments := (types.int64, types.int64, *args))
+        body.compile(arguments := (*[types.int64] * 3, *args))
         compiled = body.overloads[arguments]
 
         def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
             fork, threads, total, size, args = values
             context.add_linking_libs([compiled.library])
-            fields = [total.type(0), total, size, args, cgutils.true_bit]
+            fields = [total.type(0), total, size, args, cgutils.true_bit, total.type(0)]
             job = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, fields))
             worker, address = _worker(context, builder, compiled, job), builder.bitcast(job, BYTES)
             with builder.if_else(builder.icmp_signed(">", threads, threads.type(1))) as (many, one):
@@ -100,8 +100,9 @@ def _worker(context: Any, caller: Any, compiled: Any, like: Any) -> Any:
     builder = ir.IRBuilder(worker.append_basic_block())
     take, work, done = (worker.append_basic_block() for _ in range(3))
     job = builder.bitcast(worker.args[0], like.type)
-    taken, *constants, sound = (cgutils.gep_inbounds(builder, job, 0, i) for i in range(5))
+    taken, *constants, sound, started = (cgutils.gep_inbounds(builder, job, 0, i) for i in range(6))
     total, size, args = map(builder.load, constants)
+    thread = builder.atomic_rmw("add", started, size.type(1), "monotonic")
     builder.branch(take)
     with builder.goto_block(take):
         low = builder.atomic_rmw("add", taken, size, "monotonic")
@@ -109,7 +110,7 @@ def _worker(context: Any, caller: Any, compiled: Any, like: Any) -> Any:
     with builder.goto_block(work):
         high = builder.add(low, size)
         high = builder.select(builder.icmp_signed("<", high, total), high, total)
-        given = [low, high, *cgutils.unpack_tuple(builder, args)]
+        given = [thread, low, high, *cgutils.unpack_tuple(builder, args)]
         call = context.call_internal_no_propagate
         status, _ = call(builder, compiled.fndesc, compiled.signature, given)
         with builder.if_then(status.is_error, likely=False):

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 
 from optimgr._kernels.cpu.team import shared
 from optimgr._native import compiler
-from optimgr._native.compiler import called, copy_bytes, parallel_kernel, pointer, prefetch, size_of
+from optimgr._native.compiler import called, copy_bytes, parallel_kernel, pointer, prefetch
 
 _WIDEST_DIGIT = 11  # Bits. Its counts stay in the first-level cache.
 _LOOKAHEAD = 3
@@ -47,16 +46,18 @@ def order_of(keys: Any) -> Any:
 
 
 @parallel_kernel
-def copy(targets: Any, sources: Any, sizes: Any, fork: Any, threads: Any) -> None:
+def copy(targets: Any, sources: Any, sizes: Any, crew: Any) -> None:
     total = 0
     for size in sizes:
         total += size
     args = targets, sources, sizes, total > _CACHED_BYTES
-    _copy(fork, min(threads, total // _GRAIN), len(sizes), 1, args)
+    _copy((crew[0], min(crew[1], total // _GRAIN)), len(sizes), 1, args)
 
 
 @shared
-def _copy(low: Any, high: Any, targets: Any, sources: Any, sizes: Any, streaming: Any) -> None:
+def _copy(
+    _: Any, low: Any, high: Any, targets: Any, sources: Any, sizes: Any, streaming: Any
+) -> None:
     """`streaming` writes past the cache, which is faster where the whole would not fit in it."""
     for i in range(low, high):
         ahead = min(i + _LOOKAHEAD, high - 1)
@@ -72,38 +73,22 @@ def _copy(low: Any, high: Any, targets: Any, sources: Any, sizes: Any, streaming
 
 
 @parallel_kernel
-def gather(into: Any, table: Any, rows: Any, n: Any, size: Any, fork: Any, threads: Any) -> None:
+def gather(into: Any, table: Any, rows: Any, n: Any, size: Any, crew: Any) -> None:
     """Copy `n` rows of `size` bytes."""
-    _gather(fork, threads, n, _ROWS_PER_THREAD, (into, table, rows, size))
+    _gather(crew, n, _ROWS_PER_THREAD, (into, table, rows, size))
 
 
 @shared
-def _gather(low: Any, high: Any, target: Any, table: Any, address: Any, size: Any) -> None:
+def _gather(_: Any, low: Any, high: Any, target: Any, table: Any, address: Any, size: Any) -> None:
     rows = pointer(address, 0)
     for i in range(low, high):
         ahead = table + rows[min(i + _ROWS_AHEAD, high - 1)] * size
         for offset in range(0, min(size, 512), 64):
             prefetch(ahead + offset)
-        copy_bytes(target + i * size, table + rows[i] * size, size)
-
-
-@compiler.kernel
-def add_up(values: Any, address: Any, count: Any, width: Any, zero: Any) -> Any:
-    """The distinct rows in order, and an array that starts with `width` sums for each."""
-    result = np.empty(count * width, type(zero))
-    sums = np.int64(result.ctypes.data)
-    rows, size = numba.carray(pointer(address, 0), count), width * size_of(zero)
-    order, distinct, found = order_of(rows), np.empty(count, np.int64), 0
-    for position, i in enumerate(order):
-        ahead = values + order[min(position + _ROWS_AHEAD, count - 1)] * size
-        for offset in range(0, min(size, 512), 64):
-            prefetch(ahead + offset)
-        if found and distinct[found - 1] == rows[i]:
-            total, more = pointer(sums + (found - 1) * size, zero), pointer(values + i * size, zero)
-            for k in range(width):
-                total[k] += more[k]
+        written, read = target + i * size, table + rows[i] * size
+        if size == 4:  # A constant size takes no call.
+            copy_bytes(written, read, 4)
+        elif size == 8:
+            copy_bytes(written, read, 8)
         else:
-            copy_bytes(sums + found * size, values + i * size, size)
-            distinct[found] = rows[i]
-            found += 1
-    return distinct[:found], result
+            copy_bytes(written, read, size)

@@ -1,0 +1,144 @@
+"""Region steps as the CPU kernel takes them: a record for each tensor, and a list of windows."""
+
+import functools
+import math
+import struct
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optimgr._kernels.cpu.loops import TABLE_BYTES
+from optimgr._kernels.tables import Ranges, Touch
+
+T = TypeVar("T")
+
+SLAB = 1 << 15  # Numbers at most. Their sums and flags stay in the second-level cache.
+# A thread's own memory, its desk, starts with its table by age. Sums and flags are left at zero.
+SUMS = TABLE_BYTES
+FLAGS = SUMS + 8 * SLAB
+RUNS = FLAGS + SLAB + 64
+PICKED = RUNS + 3 * SLAB + 64
+DESK_BYTES = PICKED + SLAB
+
+# A window has the address of its values, its first and last offsets, and the length of a line.
+# A count and a stride follow for each dimension along which lines repeat.
+WINDOW_FIELDS = 4
+
+_FIELDS = [
+    "group total unit values plane0 plane1 plane2 dense",  # `unit` numbers make a cell.
+    "allowed allowed_repeat frozen frozen_repeat",
+    "ticks grid0 grid1 new_ticks new_grid0 new_grid1",  # Where clocks are read, and written.
+    "most_ticks wide fresh",
+    "index entries listed row first_entry",  # `row` numbers belong to each entry of the index.
+    "windows first_window window_fields",
+    "shift bucket slab parts buckets first_bucket first_slab slabs skipped",
+    "count",  # With the scalars: the one clock of a job without `ticks`, and the result.
+]
+_NAMES = " ".join(_FIELDS).split()
+JOB = np.dtype([*((name, "i8") for name in _NAMES), ("scalar0", "f8"), ("scalar1", "f8")])
+_pack = struct.Struct(f"{len(_NAMES)}q2d").pack
+_NO_CLOCKS = (0,) * 6
+
+
+class Jobs:
+    """The tables of one launch. `work` is about how many numbers it steps."""
+
+    def __init__(self, touches: Sequence[Touch], counts_steps: bool) -> None:
+        self.entries = self.buckets = self.slabs = self.work = 0
+        self._most_ticks = 2**31 - 1 if counts_steps else 1
+        self._windows: list[int] = []
+        self._kept: list[object] = [touches]
+        self.records = np.frombuffer(bytearray().join(map(self._record, touches)), JOB)
+        self.windows = np.array(self._windows, np.int64)
+
+    def _record(self, touch: Touch) -> bytes:
+        tensor, index, depth = touch.tensor, touch.index, touch.depth
+        shape, reals = tensor.shape, 2 if tensor.is_complex() else 1
+        sizes = _sizes(shape, reals)
+        total, unit, row = sizes[0], sizes[depth], sizes[depth if index is None else index.depth]
+        shift, bucket, slab, parts = _cuts(unit, row)
+        buckets = 0 if index is None else -(-total // bucket)
+        if index is None:
+            listed, (*windows, low, high) = (0, 0, 0, row, 0), self._list(touch, sizes)
+            skipped = low // bucket * parts + low % bucket // slab
+            slabs = (high - 1) // bucket * parts + (high - 1) % bucket // slab + 1 - skipped
+        else:
+            flat, values = index.flat, touch.values
+            if row > unit > SLAB:  # A slab must not reach into two such cells.
+                return self._record(self._keep(touch._replace(index=index.deepened(shape, depth))))
+            count, address = flat.numel(), values[0].data_ptr() if values else 0
+            listed, windows = (flat.data_ptr(), count, address, row, self.entries), [0, 0, 0]
+            skipped, slabs = 0, buckets * parts
+            self.entries, self.work = self.entries + count, self.work + count * max(row, 32)
+        planes = [0 if plane is None else plane.data_ptr() for plane in touch.planes]
+        record = _pack(
+            *(touch.group, total, unit, tensor.data_ptr(), *planes, *[0] * (3 - len(planes))),
+            0 if touch.dense is None else touch.dense.data_ptr(),
+            *_mask(touch.allowed, sizes, unit),
+            *_mask(touch.frozen, sizes, unit),
+            *(self._clocks(touch.grids, unit) if touch.grids else _NO_CLOCKS),
+            *(self._most_ticks, touch.clock.wide, touch.clock.fresh, *listed, *windows),
+            *(shift, bucket, slab, parts, buckets, self.buckets, self.slabs, slabs, skipped),
+            *(touch.clock.count, *touch.clock.scalars, 0.0, 0.0)[:3],
+        )
+        self.buckets, self.slabs = self.buckets + buckets + 2, self.slabs + slabs
+        return record
+
+    def _clocks(self, grids: Sequence[Tensor], unit: int) -> list[int]:
+        """Several threads step a cell that is larger than a slab, so they read a copy."""
+        old = self._keep([grid.clone() for grid in grids]) if unit > SLAB else grids
+        none = [0] * (3 - len(grids))
+        return [*map(Tensor.data_ptr, old), *none, *map(Tensor.data_ptr, grids), *none]
+
+    def _list(self, touch: Touch, sizes: Sequence[int]) -> tuple[int, ...]:
+        """The fields for its windows, and the offsets between which they all lie."""
+        listed = [_lines(ranges, sizes) for ranges in touch.windows]
+        first, fields = len(self._windows), max(map(len, listed))
+        addresses = map(Tensor.data_ptr, touch.values) if touch.values else [0] * len(listed)
+        for address, window in zip(addresses, listed, strict=True):
+            padding = [1, sizes[0]] * ((fields - len(window)) // 2)
+            self._windows += address, *window[:3], *padding, *window[3:]
+            self.work += window[2] * math.prod(window[3::2])
+        low, high = min(each[0] for each in listed), max(each[1] for each in listed)
+        return len(listed), first, fields + 1, low, high
+
+    def _keep(self, item: T) -> T:
+        self._kept.append(item)
+        return item
+
+
+@functools.lru_cache(1024)
+def _sizes(shape: torch.Size, reals: int) -> tuple[int, ...]:
+    """The numbers in a cell of each depth."""
+    return tuple(math.prod(shape[depth:]) * reals for depth in range(len(shape) + 1))
+
+
+@functools.lru_cache(1024)
+def _cuts(unit: int, row: int) -> tuple[int, ...]:
+    """A bucket has `2 ** shift` rows. It is one slab, unless a row alone takes several."""
+    shift = max(SLAB // row, 1).bit_length() - 1
+    slab = min(bucket := row << shift, SLAB // unit * unit or SLAB)
+    return shift, bucket, slab, -(-bucket // slab)
+
+
+def _mask(grid: Tensor | None, sizes: Sequence[int], unit: int) -> tuple[int, int]:
+    return (0, 1) if grid is None else (grid.data_ptr(), sizes[grid.ndim] // unit)
+
+
+def _lines(ranges: Ranges, sizes: Sequence[int]) -> list[int]:
+    """A window's fields but the first. Dimensions that follow on from each other become one."""
+    corner, end, length, repeats = 0, 0, sizes[len(ranges)], list[int]()
+    for dim in reversed(range(len(ranges))):
+        picked, size = ranges[dim], sizes[dim + 1]
+        count, stride = len(picked), picked.step * size
+        corner, end = corner + picked[0] * size, end + picked[-1] * size
+        if not repeats and stride == length:
+            length *= count
+        elif repeats and stride == repeats[0] * repeats[1]:
+            repeats[0] *= count
+        elif count > 1:
+            repeats[:0] = count, stride
+    return [corner, end + sizes[len(ranges)], length, *(repeats or (1, sizes[0]))]

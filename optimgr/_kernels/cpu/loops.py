@@ -1,0 +1,250 @@
+"""The inner loops, which apply any rule to numbers of any dtype.
+
+`o` is a group's options. `zero` has the type in which numbers are stored, with uint16 standing for
+bfloat16. `ages` is the address of a thread's table of factors by age, and a number that no other
+group or launch has.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from numba import types
+
+from optimgr._kernels.cpu.rules import ARITHMETIC
+from optimgr._kernels.cpu.vectors import (
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    Code,
+    Record,
+    Value,
+    bytes_in,
+    primitive,
+    where,
+)
+
+WIDTH = 8  # Numbers in a vector.
+_AGES, _ENTRY = 4096, 64  # An entry has an age, the group's number, and factors. It is one line.
+TABLE_BYTES = _AGES * _ENTRY
+_PLACES = list(range(WIDTH))
+Values = Sequence[Value]
+
+
+def _widened(stored: Value) -> Any:
+    return (stored.to(I32) << 16).bits(F32) if stored.kind == I16 else stored
+
+
+def _narrowed(value: Value, zero: Value) -> Value:
+    if zero.kind != I16:
+        return value.to(zero.kind)
+    bits = value.to(F32).bits(I32)
+    nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return where(value == value, nearest, 0x7FC0).to(I16)
+
+
+class _Step:
+    """Writes the code for the parts of one rule's step."""
+
+    def __init__(self, code: Code, o: Record, zero: Value, ages: Values) -> None:
+        self._code, self._o, self._zero, self._ages = code, o, zero, ages
+        self._arithmetic = ARITHMETIC[o.type]
+        self.rule, self.size = self._arithmetic.rule, bytes_in(zero.kind)
+        self.kind = F64 if zero.kind == F64 else F32  # Of the arithmetic, and of sums.
+        o.as_stored = lambda value: _widened(_narrowed(value, zero))
+
+    def by_age(self, age: Value) -> Values:
+        """From the table, into which they are put if they are not there."""
+        code, (table, group) = self._code, self._ages
+        entry = table + (age & _AGES - 1) * _ENTRY
+        is_other = (code.load(entry, I64) != age) | (code.load(entry + 8, I64) != group)
+        with code.when(is_other, likely=False):
+            factors = self._arithmetic.by_age(self._o, age.to(F64))
+            for place, value in enumerate([age, group, *factors] if factors else []):
+                code.store(entry + 8 * place, value)
+        return [code.load(entry + 16 + 8 * place, F64) for place in range(len(factors))]
+
+    def by_ages(self, ages: Value) -> Values:
+        """Neighbours are often of one age."""
+
+        def each() -> Values:
+            found = [self._code.variable(ages.to(F64)) for _ in first]
+            for place in self._code.range(self._code.constant(WIDTH, I64)):
+                for held, factor in zip(found, self.by_age(ages[place].to(I64)), strict=True):
+                    held.set(where(self._code.constant(_PLACES, I64) == place, factor, held.get()))
+            return [held.get() for held in found]
+
+        first = self.by_age(ages[0].to(I64))
+        alike = [factor.repeated(WIDTH) for factor in first]
+        return self._code.either((ages != ages[0]).any(), each, lambda: alike)
+
+    def advance(self, factors: Values, scalars: Values, wide: Value, first: Value) -> Any:
+        """The factors for `update`, and the next scalars, which are float32 unless `wide`."""
+
+        def rounded(value: Value) -> Value:
+            return where(wide, value, value.to(F32).to(F64))
+
+        pairs = zip(self.rule.scalars, scalars, strict=False)
+        used = [where(first, rounded(self._fresh(item)), held) for item, held in pairs]
+        factors, scalars = self._arithmetic.advance(self._o, factors, rounded, *used)
+        return [factor.to(self.kind) for factor in factors], scalars
+
+    def gradient(self, address: Value, at: Value, length: int, summed: Value) -> Value:
+        """A sum is rounded as it would be in `p.grad`."""
+
+        def load(kind: Any) -> Values:
+            return [self._code.load(address + at * bytes_in(kind), kind, length)]
+
+        if self._zero.kind == self.kind:
+            return load(self.kind)[0]
+        sums = lambda: [_narrowed(load(self.kind)[0], self._zero)]  # noqa: E731
+        return _widened(self._code.either(summed, sums, partial(load, I16))[0])  # type: ignore[no-any-return]
+
+    def update(
+        self,
+        addresses: Values,
+        grad: Value,
+        factors: Values,
+        *,
+        first: Value,
+        blank: Value | None = None,
+        live: Value | None = None,
+    ) -> None:
+        """Step the values and planes at `addresses`. What is not `live` is written back as it was.
+
+        In a `first` step a plane that starts late is fresh. If it is `blank`, they all are.
+        """
+        code, o, planes = self._code, self._o, self.rule.planes
+        nothing = [self._zero.repeated(grad.length) * 0]
+        switches = [None, *(plane.when and getattr(o, plane.when) != 0 for plane in planes)]
+        stored = []
+        for address, is_on in zip(addresses, switches, strict=False):
+            load = lambda at=address: [code.load(at, self._zero.kind, grad.length)]  # noqa: E731
+            stored += load() if is_on is None else code.either(is_on, load, lambda: nothing)
+        value, *state = map(_widened, stored)
+        for i, plane in enumerate(planes):
+            if (is_fresh := first if plane.starts_late else blank) is not None:
+                state[i] = where(is_fresh, o.as_stored(self._fresh(plane)), state[i])
+        results = self._arithmetic.update(o, factors, value, grad, *state)
+        for address, is_on, old, result in zip(addresses, switches, stored, results, strict=False):
+            new = _narrowed(result, self._zero)
+            with code.when(code.constant(1, I8) != 0 if is_on is None else is_on):
+                code.store(address, new if live is None else where(live, new, old))
+
+    def _fresh(self, item: Any) -> Any:
+        is_option = isinstance(item.fresh, str)
+        return getattr(self._o, item.fresh) if is_option else self._code.constant(item.fresh, F64)
+
+
+@primitive(types.UniTuple(types.float64, 2))
+def update_run(
+    code: Code,
+    o: Record,
+    zero: Value,
+    ages: Values,
+    memory: Values,
+    gradient: Values,
+    count: Value,
+    clock: Values,
+) -> Values:
+    """Step `count` numbers of one age, and return the next scalars.
+
+    `memory` has the addresses of values and planes, and whether the planes are blank. `gradient` is
+    an address, and whether it holds sums. `clock` has the age, whether the state is new, whether
+    scalars are float64, and two of them.
+    """
+    step, (*addresses, blank), (grad, summed) = _Step(code, o, zero, ages), memory, gradient
+    age, first, wide, *scalars = clock
+    factors, advanced = step.advance(step.by_age(age), scalars, wide, first)
+
+    def update(at: Value, length: int) -> None:
+        here = [address + at * step.size for address in addresses]
+        values = step.gradient(grad, at, length, summed)
+        step.update(here, values, factors, first=first, blank=blank)
+
+    for at in code.range(count & -WIDTH, WIDTH):
+        update(at, WIDTH)
+    for at in code.range(count & WIDTH - 1):
+        update(at + (count & -WIDTH), 1)
+    return [*advanced, *scalars[len(advanced) :]]
+
+
+@primitive(types.int64)
+def update_cells(
+    code: Code, o: Record, zero: Value, ages: Values, job: Record, gradient: Values, cells: Values
+) -> Value:
+    """Step narrow cells under a mask, a vector of them at a time, and return the highest age.
+
+    `cells` has the number of the first, how many, and the address of a flag for each.
+    """
+    step, (grad, summed), (start, count, flags) = _Step(code, o, zero, ages), gradient, cells
+    addresses, places = (
+        (job.values, job.plane0, job.plane1, job.plane2),
+        code.constant(_PLACES, I32),
+    )
+    inverse = ((job.unit + 0xFFFF) // job.unit).to(I32)  # To divide small numbers by multiplying.
+    oldest = code.variable(places * 0)
+    for done in code.range(count, WIDTH):
+        # Skipping four vectors at a time keeps the branch predictable under a random mask.
+        with code.when((code.load(flags + (done & -4 * WIDTH), I64, 4) != 0).any()):
+            live, cell = code.load(flags + done, I8, WIDTH).to(I32), start + done
+            ticks, *scalars = _read_clocks(code, job, cell, len(step.rule.scalars))
+            age, first = ticks + 1, (ticks == 0) & (job.ticks != 0) | (job.fresh != 0)
+            factors, advanced = step.advance(step.by_ages(age), scalars, job.wide != 0, first)
+            oldest.set(where((live != 0) & (age > oldest.get()), age, oldest.get()))
+            with code.when(job.ticks != 0):
+                counted = age if step.rule.counts_steps else places * 0 + 1
+                pairs = zip([counted, *advanced], [ticks, *scalars], strict=True)
+                _write_clocks(code, job, cell, [where(live != 0, *pair) for pair in pairs])
+            for offset in code.range(job.unit * WIDTH, WIDTH):
+                owners = (places + offset.to(I32)) * inverse >> 16
+                step.update(
+                    [address + (cell * job.unit + offset) * step.size for address in addresses],
+                    step.gradient(grad, done * job.unit + offset, WIDTH, summed),
+                    [factor.take(owners) for factor in factors],
+                    first=first.to(I32).take(owners) != 0,
+                    live=live.take(owners) != 0,
+                )
+    highest = oldest.get()[0]
+    for place in _PLACES:
+        highest = where(oldest.get()[place] > highest, oldest.get()[place], highest)
+    return highest.to(I64)
+
+
+def _read_clocks(code: Code, job: Record, cell: Value, scalars: int) -> Values:
+    def load(kind: Any) -> Values:
+        grids = (job.grid0, job.grid1)[:scalars]
+        return [code.load(grid + cell * bytes_in(kind), kind, WIDTH).to(F64) for grid in grids]
+
+    def by_cell() -> Values:
+        ticks = code.load(job.ticks + cell * 4, I32, WIDTH)
+        return [ticks, *code.either(job.wide != 0, partial(load, F64), partial(load, F32))]
+
+    shared = [job.count.to(I32), *(job.scalar0, job.scalar1)[:scalars]]
+    return code.either(job.ticks != 0, by_cell, lambda: [v.repeated(WIDTH) for v in shared])
+
+
+def _write_clocks(code: Code, job: Record, cell: Value, clocks: Values) -> None:
+    code.store(job.ticks + cell * 4, clocks[0])
+    for kind, is_used in (F64, job.wide != 0), (F32, job.wide == 0):
+        with code.when(is_used):
+            for grid, scalar in zip((job.grid0, job.grid1), clocks[1:], strict=False):
+                code.store(grid + cell * bytes_in(kind), scalar.to(kind))
+
+
+@primitive(types.void)
+def add_to_sums(code: Code, zero: Value, sums: Value, values: Value, count: Value) -> None:
+    kind = F64 if zero.kind == F64 else F32
+
+    def add(at: Value, length: int) -> None:
+        more = _widened(code.load(values + at * bytes_in(zero.kind), zero.kind, length))
+        total = sums + at * bytes_in(kind)
+        code.store(total, code.load(total, kind, length) + more)
+
+    for at in code.range(count & -WIDTH, WIDTH):
+        add(at, WIDTH)
+    for at in code.range(count & WIDTH - 1):
+        add(at + (count & -WIDTH), 1)

@@ -1,0 +1,146 @@
+"""Regions and sparse gradients through the kernels: one launch per device and dtype."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from optimgr._errors import ConflictError
+from optimgr._kernels.layout import is_one_stretch
+from optimgr._kernels.tables import Backend, Clock, Lane, OutOfRange, Reached, Touch
+from optimgr._native.tensors import increment_versions
+from optimgr._optimizers.rule import Entry, Reading
+from optimgr._regions import padded
+from optimgr._state import Clocks, StateStore, binding, show
+from optimgr._step.touching import Given
+
+_STATELESS = Clock()
+
+
+class _Draft(NamedTuple):
+    """A touch, and what the store is to be told once it has run."""
+
+    touch: Touch
+    slot: int
+    entry: Entry | None = None
+    change: Entry | None = None
+    clocks: Clocks | None = None
+
+
+class Launches:
+    """Gathers the tensors of one step, and allocates all that they need."""
+
+    def __init__(self, store: StateStore, reading: Reading | None) -> None:
+        self._store, self._table, self._rule = store, store.table, store.table.rule
+        self._reading, self._needed = reading, [] if reading is None else reading.needed.tolist()
+        self._drafts: dict[Lane, list[_Draft]] = defaultdict(list)
+        self._lanes: dict[tuple[int, int], Lane | None] = {}
+        self._backends: dict[Lane, Backend] = {}
+
+    def lane_for(self, key: int, layout: int) -> Lane | None:
+        """For tensors of that group and layout. None if no kernel can step their regions."""
+        if (key, layout) not in self._lanes:
+            layouts = self._table.layouts
+            lane = layouts.lanes[layouts.lane[layout]]
+            fit = self._needed and self._needed[key] >= 0 and layouts[layout].is_contiguous
+            self._lanes[key, layout] = None
+            if fit and lane and (backend := self._store.backends.get(lane, regional=True)):
+                self._lanes[key, layout], self._backends[lane] = lane, backend
+        return self._lanes[key, layout]
+
+    def add(self, lane: Lane, slot: int, key: int, given: Given, *, as_stock: bool) -> None:
+        """`as_stock` keeps one count for the tensor, as torch's sparse steps do."""
+        tensor, depth, needed = self._table.tensors[slot], given.depth, self._needed[key]
+        values = [_raw(each, tensor) for each in given.values]
+        dense = None if given.dense is None else _raw(given.dense, tensor)
+        frozen = None if given.frozen is None else given.frozen.contiguous()
+        where = given.index, given.windows, values, dense, given.allowed, frozen
+        if not needed:
+            touch = Touch(tensor, key, (), depth, *where, (), _STATELESS)
+            return self._drafts[lane].append(_Draft(touch, slot))
+        store, rule, clocks = self._store, self._rule, None
+        entry, change = store.loosened(slot), binding.lacking(store, slot, needed)
+        state = entry | change
+        if given.is_whole and given.frozen is not None:
+            clocks = store.open_unfrozen(slot, given.frozen)
+        if clocks is None and not as_stock and (depth or store.has_clocks(slot)):
+            clocks = store.open_cells(slot, depth)[1]
+        planes, grids = [state.get(plane.key) for plane in rule.planes], []
+        wide = any(binding.is_wide(state[name]) for name in rule.scalar_keys)
+        if clocks is None:
+            count = binding.steps_in(entry) if rule.counts_steps else rule.steps_taken(entry)
+            clock = Clock(count, [float(state[name]) for name in rule.scalar_keys], wide)
+        else:
+            grids = [clocks.ticks, *(_grid(clocks, name, wide) for name in rule.scalar_keys)]
+            clock, depth = Clock(wide=wide), max(depth, clocks.ticks.ndim)
+            if not clocks.ticks.ndim:
+                count, scalars, grids = int(grids[0]), list(map(float, grids[1:])), []
+                clock = Clock(count, scalars, wide, fresh=count == 0)
+        touch = Touch(tensor, key, planes, depth, *where, grids, clock)
+        return self._drafts[lane].append(_Draft(touch, slot, entry, change, clocks))
+
+    def plan(self) -> Iterator[Callable[[], None]]:
+        for lane, everyone in self._drafts.items():
+            backend = self._backends[lane]
+            for drafts in _apart(everyone):
+                assert self._reading is not None
+                try:
+                    launch = backend.plan([d.touch for d in drafts], self._reading.options, lane)
+                except OutOfRange as error:  # torch does not check when it builds a sparse tensor.
+                    tensor = drafts[error.args[0]].touch.tensor
+                    raise ConflictError(
+                        f"The sparse gradient of {self._table.describe(tensor)} has an index "
+                        f"outside its shape, {tuple(tensor.shape)}."
+                    ) from None
+                yield partial(self._run, launch, drafts)
+
+    def _run(self, launch: Callable[[], Sequence[Reached]], drafts: list[_Draft]) -> None:
+        written = (each for draft in drafts for each in (draft.touch.tensor, *draft.touch.planes))
+        increment_versions([each for each in written if each is not None])
+        for draft, (count, *scalars) in zip(drafts, launch(), strict=True):
+            if draft.entry is not None and count:
+                self._commit(draft, int(count), scalars)
+
+    def _commit(self, draft: _Draft, count: int, scalars: list[float]) -> None:
+        (touch, slot, entry, change, clocks), store, rule = draft, self._store, self._rule
+        entry = store.amend(slot, change) if change else entry or {}
+        reached = dict(zip(rule.scalar_keys, scalars, strict=False))
+        if clocks is not None and not touch.grids:
+            clocks.assign({**reached, "step": count if rule.counts_steps else 1})
+        if rule.counts_steps and (clocks is None or count >= binding.steps_in(entry)):
+            show(entry, {**reached, "step": count})
+        if clocks is not None:
+            store.set_clocks(slot, clocks)
+
+
+def _raw(values: Tensor, tensor: Tensor) -> Tensor:
+    """The values in one stretch of memory, on the tensor's device and in its dtype."""
+    if is_one_stretch(values) and values.dtype is tensor.dtype and values.device == tensor.device:
+        return values
+    raw = torch.empty(values.shape, dtype=tensor.dtype, device=tensor.device)
+    return raw.copy_(values.detach())
+
+
+def _grid(clocks: Clocks, key: str, wide: bool) -> Tensor:
+    """A scalar's grid as kernels take it. Without one, no cell has taken a step."""
+    ticks, dtype = clocks.ticks, torch.float64 if wide else torch.float32
+    grid = clocks.scalars.get(key)
+    if grid is None or (grid.dtype, grid.shape) != (dtype, ticks.shape) or not grid.is_contiguous():
+        with torch.inference_mode(False):
+            clocks.scalars[key] = torch.zeros_like(ticks, dtype=dtype)
+        if grid is not None:
+            clocks.scalars[key].copy_(padded(grid, ticks.ndim))
+    return clocks.scalars[key]
+
+
+def _apart(drafts: list[_Draft]) -> list[list[_Draft]]:
+    """Distinct parameters can share memory. Threads would race on those, and torch would not."""
+    reached, tensors = 0, (draft.touch.tensor for draft in drafts)
+    for start, size in sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors):
+        if start < reached:
+            return [[draft] for draft in drafts]
+        reached = start + size
+    return [drafts]
