@@ -1,5 +1,6 @@
 """What a kernel is given: the contract between the step and every backend."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
@@ -82,6 +83,12 @@ class Touch(NamedTuple):
     frozen: Tensor | None
     grids: Sequence[Tensor]  # Each cell's int32 count and its scalars, which the step advances ...
     clock: Clock  # ... or, without them, what all share.
+
+
+@functools.lru_cache(1024)
+def cell_sizes(shape: torch.Size, is_complex: bool) -> tuple[int, ...]:
+    """The real numbers in a cell of each depth."""
+    return tuple(math.prod(shape[depth:]) << is_complex for depth in range(len(shape) + 1))
 
 
 class OutOfRange(Exception):

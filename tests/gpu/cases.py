@@ -26,6 +26,18 @@ OPTIONS = {
         {"centered": True, "alpha": 0.4, "eps": 0.1, "maximize": True},
         {"centered": True, "momentum": 0.5},
     ],
+    optim.Adadelta: [{}, {"rho": 0.5, "eps": 0.01, "weight_decay": 0.1, "maximize": True}],
+    optim.Adamax: [{}, {"betas": (0.3, 0.5), "eps": 0.1, "weight_decay": 0.1, "maximize": True}],
+    optim.RAdam: [
+        {"weight_decay": 0.1},
+        {"betas": (0.5, 0.8), "weight_decay": 0.1, "decoupled_weight_decay": True},
+    ],
+    optim.NAdam: [
+        {"weight_decay": 0.1, "maximize": True},
+        {"momentum_decay": 0.5, "weight_decay": 0.1, "decoupled_weight_decay": True},
+    ],
+    optim.ASGD: [{}, {"lambd": 0.5, "alpha": 0.5, "t0": 0, "weight_decay": 0.1, "maximize": True}],
+    optim.Rprop: [{}, {"etas": (0.25, 1.5), "step_sizes": (0.01, 0.04), "maximize": True}],
 }
 
 

@@ -9,13 +9,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from optimgr import OptimgrError, OptimizerManager
 from optimgr._kernels import routing
-from optimgr._kernels.gpu import backend as gpu, rules, transfer
+from optimgr._kernels.gpu import backend as gpu, constants, transfer
 from optimgr._kernels.routing import Backends
 from optimgr._kernels.tables import Lane
 from optimgr._native.symbols import dlpack_describer
 from optimgr._optimizers import known
 from optimgr._table import layouts
-from tests.gpu.cases import managed, pair, params_on
+from tests.gpu.cases import OPTIONS, managed, pair, params_on
 from tests.oracle import assert_trained_alike, make_params, train
 
 CUDA = Lane(torch.device("cuda:0"), torch.float32)
@@ -35,9 +35,9 @@ def no_compiler(monkeypatch):
 
 
 def slightly_wrong_rate(monkeypatch):
-    def constants_of(options):
-        table = rules.constants_of(options)
-        table[:, rules.LR] *= 1.001
+    def constants_of(*args):
+        table = constants.constants_of(*args)
+        table[:, constants.LR] *= 1.001
         return table
 
     monkeypatch.setattr(gpu, "constants_of", constants_of)
@@ -73,11 +73,20 @@ def test_a_kernel_that_fails_its_check_gives_way_to_torch(device, monkeypatch, p
     assert cause in share.reason
 
 
-@pytest.mark.parametrize("clocked", [False, True])
+@pytest.mark.parametrize("regional", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("rule", ["SGD", "ADAM", "ADAGRAD", "RMSPROP"])
-def test_every_kernel_passes_its_check(device, rule, dtype, clocked):
-    assert Backends("triton", getattr(known, rule)).get(Lane(device, dtype), clocked=clocked)
+@pytest.mark.parametrize(
+    "cls", [*(cls for cls in OPTIONS if cls is not optim.AdamW), optim.SparseAdam]
+)
+def test_every_kernel_passes_its_check(device, cls, dtype, regional):
+    assert Backends("triton", known.rule_for(cls)).get(Lane(device, dtype), regional=regional)
+
+
+@pytest.mark.usefixtures("_unchecked")
+def test_a_region_kernel_that_fails_its_check_is_given_up(device, monkeypatch):
+    slightly_wrong_rate(monkeypatch)
+    with pytest.warns(RuntimeWarning, match="Adam step in torch.float32 disagrees"):
+        assert not Backends("triton", known.ADAM).get(Lane(device, torch.float32), regional=True)
 
 
 @pytest.mark.usefixtures("_unchecked")
@@ -110,7 +119,7 @@ def test_a_copied_manager_trains_on(device):
 def test_tensors_are_located_without_python(device, monkeypatch):
     params = params_on(device, 8, (2, 3))
     manager = managed(optim.Adam(params))
-    train([(manager, params)], 1)
+    train([(manager, params)], 2)
     monkeypatch.setattr(layouts, "_address", lambda *args: pytest.fail("Python was asked"))
     train([(manager, params)], 1)
 
@@ -150,7 +159,7 @@ def test_without_a_gpu_or_the_interpreter_triton_is_refused(monkeypatch):
 def test_addresses_are_never_followed_on_the_wrong_side(device):
     other = CUDA if device.type == "cpu" else Lane(torch.device("cpu"), torch.float32)
     with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
-        gpu.TritonBackend().prepare(known.ADAM, other, clocked=False)
+        gpu.TritonBackend(known.ADAM).prepare(other, regional=False)
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])

@@ -6,6 +6,7 @@ from torch import optim
 
 from optimgr._arena import arena, ledger
 from optimgr._kernels.gpu import backend as gpu
+from optimgr._optimizers import known
 from tests.gpu.cases import pair, params_on
 from tests.oracle import assert_trained_alike, train
 
@@ -56,7 +57,7 @@ def test_running_out_of_memory_midway_loses_no_state(survivors, monkeypatch, mod
 
 
 def test_unasked_compaction_gives_way_when_memory_is_short(device, monkeypatch):
-    blocks = arena.Arena(gpu.TritonBackend().copy)
+    blocks = arena.Arena(gpu.TritonBackend(known.ADAM).copy)
     ids = blocks.allocate(torch.full((8,), 64 << 10).numpy(), device)
     blocks.free(ids[::2])
     before = blocks.addresses(ids[1::2])

@@ -7,7 +7,7 @@ from torch import nn, optim
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimgr._arena import chunks
-from optimgr._kernels.gpu import backend
+from optimgr._kernels.gpu import backend, constants, mirrors
 from tests.gpu.cases import managed, params_on
 from tests.oracle import give_gradients
 
@@ -27,8 +27,8 @@ class Counting(TorchDispatchMode):
 @pytest.fixture
 def sent(monkeypatch):
     """The shape of each array that goes to the device."""
-    shapes, staged = [], backend._staged
-    monkeypatch.setattr(backend, "_staged", lambda a, to: shapes.append(a.shape) or staged(a, to))
+    shapes, staged = [], mirrors._staged
+    monkeypatch.setattr(mirrors, "_staged", lambda a, to: shapes.append(a.shape) or staged(a, to))
     return shapes
 
 
@@ -91,7 +91,7 @@ def test_only_what_changed_is_uploaded(device, sent):
 
     manager.param_groups[1]["lr"] = 0.3
     manager.step()
-    assert sent == [(1, 16)]
+    assert sent == [(1, constants.WIDTH.value)]
 
     sent.clear()
     params[0].grad = params[0].grad.clone()
@@ -100,15 +100,15 @@ def test_only_what_changed_is_uploaded(device, sent):
 
 
 def test_a_mirror_always_equals_its_table(device):
-    mirrors, rng = backend.Mirrors(device), np.random.default_rng(0)
+    kept, rng = mirrors.Mirrors(device), np.random.default_rng(0)
     for _ in range(100):
         table = (rng.random((5, rng.integers(1, 8))) < 0.1).astype(np.int64)
-        assert mirrors.of(table).tolist() == table.tolist()
+        assert kept.of(table).tolist() == table.tolist()
 
 
 def test_a_table_is_not_shared_between_streams(device, monkeypatch):
-    mirrors, table = backend.Mirrors(device), np.ones((2, 2), np.int64)
-    first = mirrors.of(table)
-    assert mirrors.of(table) is first
-    monkeypatch.setattr(backend, "_current_stream", lambda device: -1)
-    assert mirrors.of(table) is not first
+    kept, table = mirrors.Mirrors(device), np.ones((2, 2), np.int64)
+    first = kept.of(table)
+    assert kept.of(table) is first
+    monkeypatch.setattr(mirrors, "_current_stream", lambda device: -1)
+    assert kept.of(table) is not first

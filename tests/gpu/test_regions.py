@@ -1,12 +1,13 @@
-"""Row and window steps through the manager, against a stock optimizer for every element."""
+"""Region steps through the manager, against a stock optimizer for every element."""
 
+import numpy as np
 import pytest
 import torch
-from torch import nn
+from torch import nn, optim
 
 import optimgr
-from tests.gpu.cases import OPTIONS, managed, params_on
-from tests.oracle import assert_same, make_params
+from tests.gpu.cases import OPTIONS, managed, pair, params_on
+from tests.oracle import assert_same, assert_trained_alike, make_params
 
 INDICES = {
     "rows": [[0, 3], [3, 1, 2], slice(1, 2), [3]],
@@ -14,8 +15,7 @@ INDICES = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
-@pytest.mark.parametrize("kind", INDICES)
+@pytest.mark.parametrize(("kind", "dtype"), [("rows", torch.complex64), ("windows", torch.float32)])
 @pytest.mark.parametrize("cls", OPTIONS)
 def test_each_element_steps_only_when_touched(device, launches, cls, kind, dtype):
     (param,), options = params_on(device, (4, 5), dtype=dtype), {"lr": 0.02, **OPTIONS[cls][1]}
@@ -31,8 +31,89 @@ def test_each_element_steps_only_when_touched(device, launches, cls, kind, dtype
         for optimizer in (manager, stock):
             optimizer.step()
             optimizer.zero_grad()
-    assert [name for name, _ in launches] == ["step_spans"]
+    assert [name for name, _ in launches] == ["step_regions", "tick_regions"]
     assert_same(param.cpu().flatten(), torch.stack(cells))
-    for key in stock.state[cells[-1]].keys() - {"step"}:
+    oldest = max((stock.state[cell] for cell in cells), key=lambda state: state.get("step", 0))
+    for key, value in oldest.items():
+        if not manager.state[param][key].ndim:
+            assert_same(manager.state[param][key].cpu(), value)
+            continue
         planes = [stock.state[cell][key] for cell in cells]
         assert_same(manager.state[param][key].cpu().flatten(), torch.stack(planes))
+
+
+def rows_twice(manager, param, rng):
+    optimgr.part(param)[rng.integers(0, 40, 60).tolist()].square().sum().backward()
+
+
+def overlapping_windows(manager, param, rng):
+    for top, left in rng.integers(0, 20, (3, 2)).tolist():
+        optimgr.part(param)[top : top + 20 : 2, left : left + 7].square().sum().backward()
+
+
+def visible_rows(manager, param, rng):
+    param.square().sum().backward()
+    manager.restrict(param, torch.from_numpy(rng.random(40) < 0.5).to(param.device))
+
+
+def everything(manager, param, rng):
+    param.square().sum().backward()
+
+
+@pytest.mark.parametrize("touch", [rows_twice, overlapping_windows, visible_rows, everything])
+@pytest.mark.parametrize(
+    ("cls", "frozen"), [(optim.NAdam, False), (optim.ASGD, True), (optim.Rprop, True)]
+)
+def test_many_blocks_and_tensors_agree_with_the_optimizers_own_code(device, cls, touch, frozen):
+    sides = []
+    for backend in ("triton", "torch"):
+        params, rng = params_on(device, (40, 27), (40, 30)), np.random.default_rng(0)
+        manager = optimgr.OptimizerManager(cls(params, lr=0.02, **OPTIONS[cls][1]), backend=backend)
+        for step in range(4):
+            if frozen and step in (0, 2):
+                mask = torch.from_numpy(rng.random((40, 27)) < 0.3).to(device)
+                manager.thaw(params[0], index=...)
+                manager.freeze(params[0], index=mask)
+            for param in params:
+                touch(manager, param, rng)
+            manager.step()
+            manager.zero_grad()
+        sides += manager, params
+    assert {share.backend for share in sides[0].stats().backends} == {"triton"}
+    assert_trained_alike(*sides)
+
+
+@pytest.mark.parametrize("cls", [optim.SGD, optim.Adagrad, optim.SparseAdam])
+def test_sparse_tables_step_as_in_torch_and_in_one_launch(device, launches, cls):
+    sides = pair(cls, params_on(device, (9, 4), (5, 3), (7, 4)), lr=0.1)
+    for ids in ([4, 0, 4, 4], [1, 4]):
+        launches.clear()
+        for optimizer, params in sides:
+            for param in params:
+                rows = torch.tensor(ids, device=param.device)
+                nn.functional.embedding(rows, param, sparse=True).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [name for name, _ in launches] == ["step_regions"]
+    assert_trained_alike(*sides[0], *sides[1])
+
+
+def test_repeats_of_a_bfloat16_row_are_summed_in_float32(device):
+    table = nn.Parameter(torch.zeros(3, 2, dtype=torch.bfloat16, device=device))
+    manager = managed(optim.SGD([table], lr=1))
+    optimgr.part(table)[torch.ones(320, dtype=torch.int64, device=device)].sum().backward()
+    manager.step()
+    assert table[:, 0].tolist() == [0, -320, 0]
+
+
+@pytest.mark.parametrize("row", [-1, 5])
+def test_an_index_out_of_range_is_refused_before_anything_changes(device, row):
+    params = params_on(device, (9, 2), (5, 2), (9, 2))
+    manager, before = managed(optim.SGD(params)), [param.detach().clone() for param in params]
+    for param in params:
+        rows = [[row if param is params[1] else 0]]
+        ones = torch.ones(1, 2, device=device)
+        param.grad = torch.sparse_coo_tensor(rows, ones, param.shape, check_invariants=False)
+    with pytest.raises(optimgr.OptimgrError, match=r"outside its shape, \(5, 2\)"):
+        manager.step()
+    assert all(map(torch.equal, params, before))

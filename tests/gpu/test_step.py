@@ -25,7 +25,7 @@ def test_every_option_trains_as_in_torch(device, cls, dtype):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("cls", OPTIONS)
+@pytest.mark.parametrize("cls", [cls for cls in OPTIONS if cls is not optim.Rprop])
 def test_half_precision_is_float32_arithmetic_rounded_once(device, cls, dtype):
     params = params_on(device, *one_per_group(cls, (6, 4), 7), dtype=dtype)
     twins = [nn.Parameter(param.detach().float()) for param in params]
@@ -38,9 +38,20 @@ def test_half_precision_is_float32_arithmetic_rounded_once(device, cls, dtype):
         for param, twin in zip(params, twins, strict=True):
             ours = {"value": param, **manager.state[param]}
             for key, exact in {"value": twin.data, **stock.state[twin]}.items():
-                if key != "step":
+                if exact.ndim:
                     assert_same(ours[key], exact.to(dtype))
                     exact.copy_(ours[key].detach())
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_rprop_rounds_its_options_to_half_precision_as_torch_does(device, dtype):
+    (manager, params), (stock, twins) = pairs = pair(
+        optim.Rprop, params_on(device, 64, dtype=dtype)
+    )
+    train(pairs, 6)
+    assert_same(
+        manager.state[params[0]]["step_size"], stock.state[twins[0]]["step_size"], exact=True
+    )
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -79,9 +90,10 @@ def test_an_address_changes_no_bit_of_the_result_and_none_beside_it(device, dtyp
 
 
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.6, 0.61), (0.9999, 0.999999)])
-def test_bias_corrections_keep_their_digits_at_every_age(device, betas):
-    ages = (0, 1, 4, 499, 500, 100_000, 10_000_000)
-    ours, theirs = pair(optim.Adam, params_on(device, *[4] * len(ages)), lr=1.0, betas=betas)
+@pytest.mark.parametrize("cls", [optim.Adam, optim.RAdam])
+def test_bias_corrections_keep_their_digits_at_every_age(device, cls, betas):
+    ages = (0, 1, 3, 5, 6, 40, 499, 500, 100_000, 10_000_000)
+    ours, theirs = pair(cls, params_on(device, *[4] * len(ages)), lr=1.0, betas=betas)
     for optimizer, params in (ours, theirs):
         for param, age in zip(params, ages, strict=True):
             ones = torch.ones_like(param)

@@ -1,56 +1,86 @@
 """The Triton backend: one launch per table, on the current stream of the table's device."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
-from numpy.typing import NDArray
-from torch import Tensor
 
 from optimgr._columns import Ints
-from optimgr._kernels import reference
-from optimgr._kernels.gpu import selfcheck, step, transfer
-from optimgr._kernels.gpu.rules import RULES, constants_of
+from optimgr._kernels import tables
+from optimgr._kernels.gpu import regions, selfcheck, step, transfer
+from optimgr._kernels.gpu.constants import advance_scalars, constants_of, start_scalars
+from optimgr._kernels.gpu.jobs import Jobs
+from optimgr._kernels.gpu.mirrors import Mirrors, upload
+from optimgr._kernels.gpu.rules import NEXT_SCALARS, RULES
 from optimgr._kernels.gpu.transfer import THREADS
-from optimgr._kernels.tables import Lane, Options, Transfer
+from optimgr._kernels.tables import Lane, Options, Reached, Touch, Transfer
 from optimgr._optimizers.rule import Rule
 
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-_KEPT = 4  # The spans and constants of two steps that take turns.
 
 
 class TritonBackend:
     """One for each manager, whose tables it keeps on the devices."""
 
-    def __init__(self) -> None:
-        self._mirrors: dict[tuple[Lane, bool], Mirrors] = {}
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+        self._mirrors: dict[Lane, Mirrors] = {}
 
-    def prepare(self, rule: Rule, lane: Lane, *, clocked: bool) -> None:
+    def prepare(self, lane: Lane, *, regional: bool) -> None:
         # Tables hold raw addresses, and the host cannot follow a device's, nor the reverse.
         if step.INTERPRETED.value != (lane.device.type == "cpu"):
             raise RuntimeError(
                 f"the kernels were loaded {'with' if step.INTERPRETED else 'without'} "
                 f"TRITON_INTERPRET=1, so they cannot serve tensors on {lane.device}"
             )
-        _vouch(selfcheck.check_copy, lane.device)
-        _vouch(selfcheck.check_step, rule, lane, clocked)
+        _vouch(self._rule, lane, regional)
 
-    def step(self, spans: Ints, options: Options, lane: Lane, *, clocked: bool) -> None:
+    def step(self, spans: Ints, options: Options, lane: Lane) -> None:
         if not spans.size:
             return
-        mirrors = self._mirrors.setdefault((lane, clocked), Mirrors(lane.device))
+        rule, mirrors = self._rule, self._mirrors.setdefault(lane, Mirrors(lane.device))
+        start_scalars(rule, spans, options)
         table, blocks, base_step = step.tabulate(spans, lane.dtype.itemsize)
-        variant = RULES[options.dtype][1], _DTYPES[lane.dtype], clocked
         with _working_on(lane.device):
-            args = mirrors.of(table), spans.shape[1], base_step, mirrors.of(constants_of(options))
-            launch(step.step_spans, blocks, *args, *variant)
+            constants = mirrors.of(constants_of(rule, options, lane.dtype))
+            args = mirrors.of(table), spans.shape[1], base_step, constants
+            launch(step.step_spans, blocks, *args, RULES[rule.record], _DTYPES[lane.dtype])
+        advance_scalars(rule, spans, options)
 
-    def tick(self, spans: Ints, clocks: Tensor) -> int:
-        return reference.tick(spans, clocks)
+    def plan(
+        self, touches: Sequence[Touch], options: Options, lane: Lane
+    ) -> Callable[[], Sequence[Reached]]:
+        rule, device, jobs = self._rule, lane.device, Jobs(touches, lane.device)
+        late = sum(plane.starts_late << bit for bit, plane in enumerate(rule.planes))
+        variant = RULES[rule.record], _DTYPES[lane.dtype], late
+        constants = upload(constants_of(rule, options, lane.dtype), device)
+        args, ticks = (
+            (upload(jobs.table, device), len(touches), constants),
+            jobs.table[regions.TICKS],
+        )
+        by_block = torch.zeros(jobs.blocks, 3, dtype=torch.float64, device=device)
+
+        def run() -> Sequence[Reached]:
+            with _working_on(device):
+                launch(regions.step_regions, jobs.blocks, *args, *variant)
+                if ticks.any():
+                    ticking = NEXT_SCALARS.get(rule.record), rule.counts_steps
+                    launch(regions.tick_regions, jobs.blocks, *args, by_block, *ticking)
+            spans = jobs.table[: tables.FIELDS].copy()
+            start_scalars(rule, spans, options)
+            advance_scalars(rule, spans, options)
+            reached = np.vstack([spans[tables.STEP], spans[tables.SCALARS :].view(np.float64)]).T
+            if ticks.any():
+                by_job = np.split(by_block.cpu().numpy(), jobs.table[step.FIRST_BLOCK, 1:])
+                for job in ticks.nonzero()[0]:
+                    reached[job] = by_job[job][by_job[job][:, 0].argmax()]
+            return reached.tolist()  # type: ignore[no-any-return]
+
+        return run
 
     def copy(self, work: Transfer) -> None:
         if not len(work.sizes):
@@ -72,44 +102,10 @@ def _working_on(device: torch.device) -> AbstractContextManager[Any]:
 
 
 @functools.cache
-def _vouch(check: Any, *what: Any) -> None:
-    check(TritonBackend(), *what)
-
-
-def upload(table: NDArray[Any], device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # It may be updated outside the mode it was made in.
-        return _staged(table, device).to(device, non_blocking=True, copy=True)
-
-
-class Mirrors:
-    """The latest tables on one device, each beside the array that it was made from."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._recent: dict[Hashable, tuple[NDArray[Any], Tensor]] = {}
-
-    def of(self, table: NDArray[Any]) -> Tensor:
-        """`table` on the device, for the next launch. The caller must not change it afterwards."""
-        # Only work on the same stream is sure to have read a table before it is overwritten.
-        key = _current_stream(self._device), table.shape, table.dtype
-        if key in self._recent:
-            before, mirror = self._recent.pop(key)
-            if len(changed := np.flatnonzero((table != before).any(axis=1))):
-                rows = slice(int(changed[0]), int(changed[-1]) + 1)
-                mirror[rows].copy_(_staged(table[rows], self._device), non_blocking=True)
-        else:
-            mirror = upload(table, self._device)
-        self._recent[key] = table, mirror
-        if len(self._recent) > _KEPT:
-            del self._recent[next(iter(self._recent))]
-        return mirror
-
-
-def _staged(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A new pinned buffer each time: torch reuses one only after the copy from it has ended."""
-    host = torch.from_numpy(np.ascontiguousarray(array))
-    return host.pin_memory() if device.type == "cuda" else host
-
-
-def _current_stream(device: torch.device) -> int:
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+def _vouch(rule: Rule, lane: Lane, regional: bool) -> None:
+    backend = TritonBackend(rule)
+    if regional:
+        selfcheck.check_regions(backend, rule, lane)
+    else:
+        selfcheck.check_copy(backend, lane.device)
+        selfcheck.check_spans(backend, rule, lane)

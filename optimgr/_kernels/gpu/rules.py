@@ -1,36 +1,36 @@
-"""The update rules, in float32.
+"""The arithmetic of each optimizer in float32, once, for every shape of kernel.
 
-A rule is two functions. Its `constants` are worked out from the groups' options in float64, since
-in float32 `1 - 0.999` is already wrong in its fifth digit. Its arithmetic takes one group's
-constants `o`, the step count (one, or one per element) and blocks of values, gradients and three
-state planes. It returns the new values and planes. A plane that an option switches off comes back
-as it was.
+A rule takes one group's constants `o`, a clock (the step count and two scalars, each one number or
+one per element) and blocks of values, gradients and three state planes. It returns the new values
+and planes. A plane that an option switches off comes back as it was.
 
 Triton's `/` and `sqrt` are approximations, so the rules use the correctly rounded ones.
 """
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-import numpy as np
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
 
-from optimgr._kernels.tables import Options
+from optimgr._kernels.gpu.constants import (
+    BETA1,
+    BETA2,
+    DECAY,
+    EPS,
+    FLAG,
+    LOG1,
+    LOG2,
+    LR,
+    MOMENTUM,
+    OWN,
+    REST1,
+    REST2,
+    SHRINK,
+    SIGN,
+)
 from optimgr._optimizers import known
 
 T: TypeAlias = tl.tensor
-WIDTH = tl.constexpr(16)
-LR, SIGN, DECAY, INITIAL, EPS, MOMENTUM = map(tl.constexpr, range(6))  # The rest are each rule's.
-
-
-def constants_of(o: Options) -> NDArray[np.float32]:
-    """One row per group."""
-    table = np.zeros((len(o), WIDTH.value), np.float32)
-    c = table.T
-    c[LR], c[SIGN], c[DECAY] = o["lr"], np.where(o["maximize"], -1, 1), o["weight_decay"]
-    RULES[o.dtype][0](o, c)
-    return table
 
 
 @triton.jit
@@ -47,6 +47,22 @@ def _lerp(start: T, end: T, weight: T, rest: T) -> T:
 
 
 @triton.jit
+def _mean(o: T, mean: T, grad: T) -> T:
+    return _lerp(mean, grad, tl.load(o + REST1), tl.load(o + BETA1))
+
+
+@triton.jit
+def _mean_square(o: T, square: T, new: T) -> T:
+    return square * tl.load(o + BETA2) + tl.load(o + REST2) * new * new
+
+
+@triton.jit
+def _maximum(a: T, b: T) -> T:
+    """A NaN wins, as in torch."""
+    return tl.where((a > b) | (a != a), a, b)
+
+
+@triton.jit
 def _correction(log_beta: T, step: T) -> T:
     """`1 - beta ** step`. Where the subtraction would cancel, a series keeps every digit."""
     x = log_beta * step
@@ -55,77 +71,110 @@ def _correction(log_beta: T, step: T) -> T:
     return tl.where(x > -0.5, -x * series, 1 - tl.exp(x))
 
 
-SHARE, NESTEROV = map(tl.constexpr, range(6, 8))
-
-
-def _sgd_constants(o: Options, c: Any) -> None:
-    c[MOMENTUM], c[SHARE], c[NESTEROV] = o["momentum"], 1 - o["dampening"], o["nesterov"]
+@triton.jit
+def _rate(o: T, step: T) -> T:
+    return tl.div_rn(tl.load(o + LR), _correction(tl.load(o + LOG1), step))
 
 
 @triton.jit
-def _sgd(o: T, step: T, value: T, grad: T, velocity: T, s1: T, s2: T) -> T:
-    momentum = tl.load(o + MOMENTUM)
-    grad = _gradient(o, grad, value)
-    moved = tl.where(step == 1, grad, velocity * momentum + tl.load(o + SHARE) * grad)
-    change = tl.where(tl.load(o + NESTEROV) != 0, grad + momentum * moved, moved)
+def _spread(o: T, step: T, square: T) -> T:
+    """Adam's denominator."""
+    correction = tl.div_rn(1.0, tl.sqrt_rn(_correction(tl.load(o + LOG2), step)))
+    return tl.sqrt_rn(square) * correction + tl.load(o + EPS)
+
+
+@triton.jit
+def _sgd(o: T, clock: T, value: T, grad: T, velocity: T, s1: T, s2: T) -> T:
+    momentum, grad = tl.load(o + MOMENTUM), _gradient(o, grad, value)
+    moved = tl.where(clock[0] == 1, grad, velocity * momentum + tl.load(o + OWN) * grad)
+    change = tl.where(tl.load(o + FLAG) != 0, grad + momentum * moved, moved)
     change = tl.where(momentum != 0, change, grad)
     return value - tl.load(o + LR) * change, tl.where(momentum != 0, moved, velocity), s1, s2
 
 
-SHRINK, BETA1, REST1, LOG1, BETA2, REST2, LOG2, AMSGRAD = map(tl.constexpr, range(6, 14))
-
-
-def _adam_constants(o: Options, c: Any) -> None:
-    decoupled = np.where(o["decoupled_weight_decay"], o["weight_decay"], 0)
-    c[DECAY], c[SHRINK] = o["weight_decay"] - decoupled, 1 - o["lr"] * decoupled
-    c[BETA1], c[REST1], c[BETA2], c[REST2] = o["beta1"], 1 - o["beta1"], o["beta2"], 1 - o["beta2"]
-    c[LOG1], c[LOG2] = np.log(np.maximum([o["beta1"], o["beta2"]], np.finfo(np.float64).tiny))
-    c[EPS], c[AMSGRAD] = o["eps"], o["amsgrad"]
-
-
 @triton.jit
-def _adam(o: T, step: T, value: T, grad: T, mean: T, square: T, peak: T) -> T:
-    a = tl.div_rn(tl.load(o + LR), _correction(tl.load(o + LOG1), step))
-    b = tl.div_rn(1.0, tl.sqrt_rn(_correction(tl.load(o + LOG2), step)))
-    amsgrad = tl.load(o + AMSGRAD) != 0
-    grad = _gradient(o, grad, value)
-    mean = _lerp(mean, grad, tl.load(o + REST1), tl.load(o + BETA1))
-    square = square * tl.load(o + BETA2) + tl.load(o + REST2) * grad * grad
-    v = tl.where(amsgrad, tl.where(peak > square, peak, square), square)
-    change = tl.div_rn(a * mean, tl.sqrt_rn(v) * b + tl.load(o + EPS))
+def _adam(o: T, clock: T, value: T, grad: T, mean: T, square: T, peak: T) -> T:
+    amsgrad, grad = tl.load(o + FLAG) != 0, _gradient(o, grad, value)
+    mean, square = _mean(o, mean, grad), _mean_square(o, square, grad)
+    v = tl.where(amsgrad, _maximum(peak, square), square)
+    change = tl.div_rn(_rate(o, clock[0]) * mean, _spread(o, clock[0], v))
     return value * tl.load(o + SHRINK) - change, mean, square, tl.where(amsgrad, v, peak)
 
 
-LR_DECAY = tl.constexpr(6)
-
-
-def _adagrad_constants(o: Options, c: Any) -> None:
-    c[EPS], c[LR_DECAY], c[INITIAL] = o["eps"], o["lr_decay"], o["initial_accumulator_value"]
+@triton.jit
+def _sparse_adam(o: T, clock: T, value: T, grad: T, mean: T, square: T, s2: T) -> T:
+    rate = _rate(o, clock[0]) * tl.sqrt_rn(_correction(tl.load(o + LOG2), clock[0]))
+    grad *= tl.load(o + SIGN)
+    mean += (grad - mean) * tl.load(o + REST1)
+    square += (grad * grad - square) * tl.load(o + REST2)
+    return value - rate * tl.div_rn(mean, tl.sqrt_rn(square) + tl.load(o + EPS)), mean, square, s2
 
 
 @triton.jit
-def _adagrad(o: T, step: T, value: T, grad: T, total: T, s1: T, s2: T) -> T:
-    a = tl.div_rn(tl.load(o + LR), 1 + (step - 1) * tl.load(o + LR_DECAY))
+def _adamax(o: T, clock: T, value: T, grad: T, mean: T, norm: T, s2: T) -> T:
+    grad = _gradient(o, grad, value)
+    mean = _mean(o, mean, grad)
+    norm = _maximum(norm * tl.load(o + BETA2), tl.abs(grad) + tl.load(o + EPS))
+    return value - tl.div_rn(_rate(o, clock[0]) * mean, norm), mean, norm, s2
+
+
+@triton.jit
+def _radam(o: T, clock: T, value: T, grad: T, mean: T, square: T, s2: T) -> T:
+    grad, correction = _gradient(o, grad, value), _correction(tl.load(o + LOG2), clock[0])
+    mean, square = _mean(o, mean, grad), _mean_square(o, square, grad)
+    # torch's rho is a small difference of large numbers. Here it is a multiple of
+    # `1 - x / expm1(x)`, which has a series, and an offset.
+    x = -tl.load(o + LOG2) * clock[0]
+    series = x * (1 / 2 - x * (1 / 12 - x * x * (1 / 720 - x * x * (1 / 30240))))
+    share = tl.where(x < 0.5, series, 1 - tl.div_rn(x * tl.exp(-x), correction))
+    rho = tl.load(o + OWN) + tl.load(o + OWN + 1) * share
+    trust = tl.sqrt_rn(tl.div_rn((rho - 4) * (rho - 2), rho) * tl.load(o + OWN + 2) * correction)
+    scale = tl.where(rho > 5, tl.div_rn(trust, tl.sqrt_rn(square) + tl.load(o + EPS)), 1.0)
+    return value * tl.load(o + SHRINK) - _rate(o, clock[0]) * mean * scale, mean, square, s2
+
+
+@triton.jit
+def _nadam_momentum(o: T, step: T) -> T:
+    return tl.load(o + BETA1) * (1 - 0.5 * tl.exp(tl.load(o + OWN) * step))
+
+
+@triton.jit
+def _nadam_scalars(o: T, clock: T) -> T:
+    return clock[1] * _nadam_momentum(o, clock[0]), clock[2]
+
+
+@triton.jit
+def _nadam(o: T, clock: T, value: T, grad: T, mean: T, square: T, s2: T) -> T:
+    now, then = _nadam_momentum(o, clock[0]), _nadam_momentum(o, clock[0] + 1)
+    product, grad = clock[1] * now, _gradient(o, grad, value)
+    mean, square = _mean(o, mean, grad), _mean_square(o, square, grad)
+    change = tl.div_rn(1 - now, 1 - product) * grad + tl.div_rn(then, 1 - product * then) * mean
+    change = tl.div_rn(tl.load(o + LR) * change, _spread(o, clock[0], square))
+    return value * tl.load(o + SHRINK) - change, mean, square, s2
+
+
+@triton.jit
+def _adagrad(o: T, clock: T, value: T, grad: T, total: T, s1: T, s2: T) -> T:
+    rate = tl.div_rn(tl.load(o + LR), 1 + (clock[0] - 1) * tl.load(o + OWN))
     grad = _gradient(o, grad, value)
     total += grad * grad
-    return value - tl.div_rn(a * grad, tl.sqrt_rn(total) + tl.load(o + EPS)), total, s1, s2
-
-
-ALPHA, REST, CENTERED = map(tl.constexpr, range(6, 9))
-
-
-def _rmsprop_constants(o: Options, c: Any) -> None:
-    c[ALPHA], c[REST], c[CENTERED] = o["alpha"], 1 - o["alpha"], o["centered"]
-    c[EPS], c[MOMENTUM] = o["eps"], o["momentum"]
+    return value - tl.div_rn(rate * grad, tl.sqrt_rn(total) + tl.load(o + EPS)), total, s1, s2
 
 
 @triton.jit
-def _rmsprop(o: T, step: T, value: T, grad: T, square: T, velocity: T, mean: T) -> T:
-    alpha, rest = tl.load(o + ALPHA), tl.load(o + REST)
-    momentum, centered = tl.load(o + MOMENTUM), tl.load(o + CENTERED) != 0
+def _adadelta(o: T, clock: T, value: T, grad: T, square: T, moved: T, s2: T) -> T:
+    eps, grad = tl.load(o + EPS), _gradient(o, grad, value)
+    square = _mean_square(o, square, grad)
+    change = tl.div_rn(tl.sqrt_rn(moved + eps), tl.sqrt_rn(square + eps)) * grad
+    return value - tl.load(o + LR) * change, square, _mean_square(o, moved, change), s2
+
+
+@triton.jit
+def _rmsprop(o: T, clock: T, value: T, grad: T, square: T, velocity: T, mean: T) -> T:
+    momentum, centered = tl.load(o + MOMENTUM), tl.load(o + FLAG) != 0
     grad = _gradient(o, grad, value)
-    square = square * alpha + rest * grad * grad
-    mean = tl.where(centered, _lerp(mean, grad, rest, alpha), mean)
+    square = _mean_square(o, square, grad)
+    mean = tl.where(centered, _lerp(mean, grad, tl.load(o + REST2), tl.load(o + BETA2)), mean)
     v = tl.where(centered, square - mean * mean, square)
     change = tl.div_rn(grad, tl.sqrt_rn(v) + tl.load(o + EPS))
     velocity = tl.where(momentum != 0, velocity * momentum + change, velocity)
@@ -133,9 +182,44 @@ def _rmsprop(o: T, step: T, value: T, grad: T, square: T, velocity: T, mean: T) 
     return value - tl.load(o + LR) * change, square, velocity, mean
 
 
+@triton.jit
+def _asgd_scalars(o: T, clock: T) -> T:
+    lr, lambd, alpha = tl.load(o + LR), tl.load(o + OWN), tl.load(o + OWN + 1)
+    eta = lr * tl.exp(-alpha * tl.log(1 + lambd * lr * clock[0]))
+    return eta, tl.div_rn(1.0, tl.maximum(clock[0] - tl.load(o + OWN + 2), 1.0))
+
+
+@triton.jit
+def _asgd(o: T, clock: T, value: T, grad: T, average: T, s1: T, s2: T) -> T:
+    _, eta, mu = clock
+    value = value * (1 - tl.load(o + OWN) * eta) - eta * _gradient(o, grad, value)
+    return value, tl.where(mu != 1, average + (value - average) * mu, value), s1, s2
+
+
+@triton.jit
+def _rprop(o: T, clock: T, value: T, grad: T, previous: T, size: T, s2: T) -> T:
+    shrink, widen = tl.load(o + OWN), tl.load(o + OWN + 1)
+    least, most = tl.load(o + OWN + 2), tl.load(o + OWN + 3)
+    grad *= tl.load(o + SIGN)
+    agreement = grad * previous
+    size *= tl.where(agreement > 0, widen, tl.where(agreement < 0, shrink, 1.0))
+    size = tl.where(size < least, least, size)
+    size = tl.where(size > most, most, size)
+    grad = tl.where(agreement < 0, 0.0, grad)
+    return value - tl.where(grad > 0, size, tl.where(grad < 0, -size, 0.0)), grad, size, s2
+
+
 RULES = {
-    known.SGD.record: (_sgd_constants, _sgd),
-    known.ADAM.record: (_adam_constants, _adam),
-    known.ADAGRAD.record: (_adagrad_constants, _adagrad),
-    known.RMSPROP.record: (_rmsprop_constants, _rmsprop),
+    known.SGD.record: _sgd,
+    known.ADAM.record: _adam,
+    known.SPARSE_ADAM.record: _sparse_adam,
+    known.ADAMAX.record: _adamax,
+    known.RADAM.record: _radam,
+    known.NADAM.record: _nadam,
+    known.ADAGRAD.record: _adagrad,
+    known.ADADELTA.record: _adadelta,
+    known.RMSPROP.record: _rmsprop,
+    known.ASGD.record: _asgd,
+    known.RPROP.record: _rprop,
 }
+NEXT_SCALARS = {known.NADAM.record: _nadam_scalars, known.ASGD.record: _asgd_scalars}

@@ -3,57 +3,112 @@
 All of the sample's memory is compared, so a write beside a span shows too.
 """
 
+import itertools
+import math
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, optim
+from torch import optim
 
 from optimgr._kernels import tables
-from optimgr._kernels.tables import Backend, Lane, Transfer
+from optimgr._kernels.tables import Backend, Clock, Lane, Options, Rows, Touch, Transfer
 from optimgr._native.optimizers import step_without_hooks
 from optimgr._optimizers.rule import Rule
 
 # Start and length: whole blocks with a tail of whole vectors, then nothing aligned at all.
-_SPANS = ((0, 2056), (2065, 283))
-_LENGTH = 2368
-_STEPS = (2, 900)  # On either side of where the bias correction changes its formula.
+_SPANS = ((0, 2056), (2065, 283), (2352, 12))
+_STEPS = (2, 900, 1)  # On either side of where the bias correction changes its formula, and fresh.
+_SHAPE = (len(_STEPS) + 1, 592)
+_SCALAR = 0.25
+_PLAIN = {"foreach": False, "etas": (0.5, 1.25)}  # Rprop rounds its etas to the dtype.
 
 
 class MismatchError(Exception):
     """A kernel ran, and its result is not torch's."""
 
 
+class _Sample:
+    """For each of two groups: values, gradients and three planes, and what they should become."""
+
+    def __init__(self, rule: Rule, lane: Lane) -> None:
+        assert rule.kernel is not None
+        sample = np.random.default_rng(0).uniform(0.5, 1, (2, tables.COUNT, math.prod(_SHAPE)))
+        sample[:, tables.STATE] += 1  # A mean's square stays below the first plane.
+        before = torch.from_numpy(sample).to(lane.dtype)
+        self.expected = before.to(torch.float32, copy=True)
+        self.memory, self._rule = before.to(lane.device, copy=True), rule
+        self._groups = [{"lr": 0.5}, {"lr": 0.25, **rule.kernel.everything_on}]
+        self._used: dict[int, Any] = {}
+
+    @property
+    def options(self) -> Options:
+        return self._rule.read(self._used).options
+
+    def used(self, group: int) -> Any:
+        return self._used[group].options
+
+    def expect(self, group: int, where: slice, step: int, *, times: int = 1) -> list[float]:
+        """Have torch take step number `step`, on `times` the gradient. Returns the scalars."""
+        rule, (value, grad, *planes) = self._rule, self.expected[group, :, where]
+        value.grad = (grad * times).to_sparse() if rule.by_rows else grad * times
+        options = {"params": [value], **_PLAIN, **self._groups[group]}
+        optimizer = getattr(optim, rule.name)([options])
+        held = {plane.key: values for plane, values in zip(rule.planes, planes, strict=False)}
+        numbers = {"step": step - 1.0, **dict.fromkeys(rule.scalar_keys, _SCALAR)}
+        counts = {key: rule.new_count(n, {}, value.device) for key, n in numbers.items()}
+        if step > 1:
+            optimizer.state[value] = counts | held
+        step_without_hooks(optimizer)
+        for key in held.keys() & (state := optimizer.state[value]).keys():
+            held[key].copy_(state[key])
+        self._used[group] = SimpleNamespace(options=options)
+        return [float(state[key]) for key in rule.scalar_keys]
+
+    def compare(self, scalars: Any, expected: Any) -> None:
+        dtype, found = self.memory.dtype, self.memory.cpu().float()
+        tolerance = max(torch.finfo(dtype).eps, 4e-6)
+        is_close = torch.allclose(found, self.expected, rtol=tolerance, atol=4e-6)
+        if not (is_close and np.allclose(scalars, expected, rtol=4e-6)):
+            raise MismatchError(f"its {self._rule.name} step in {dtype} disagrees with torch")
+
+
 @torch.inference_mode(False)
-def check_step(backend: Backend, rule: Rule, lane: Lane, clocked: bool) -> None:
-    assert rule.kernel is not None
-    # By group, then: values, gradients, three planes. A mean's square stays below the first plane.
-    sample = np.random.default_rng(0).uniform(0.5, 1, (2, tables.COUNT, _LENGTH))
-    sample[:, tables.STATE] += 1
-    before = torch.from_numpy(sample).to(lane.dtype)
-    expected, memory = before.to(torch.float32, copy=True), before.to(lane.device, copy=True)
-    clocks = torch.tensor(_STEPS, dtype=torch.int32, device=lane.device)
+def check_spans(backend: Backend, rule: Rule, lane: Lane) -> None:
+    sample, scalars = _Sample(rule, lane), []
+    spans = np.zeros((tables.FIELDS, 2 * len(_SPANS)), np.int64)
+    spans.view(np.float64)[tables.SCALARS :] = _SCALAR
+    cases = itertools.product(range(2), zip(_SPANS, _STEPS, strict=True))
+    for span, (group, ((start, count), step)) in zip(spans.T, cases, strict=True):
+        scalars.append(sample.expect(group, slice(start, start + count), step))
+        needed = rule.needed(sample.used(group)) << tables.STATE | 0b11
+        for row, values in enumerate(sample.memory[group]):
+            span[row] = values[start:].data_ptr() * (needed >> row & 1)
+        span[tables.COUNT : tables.WIDE] = count, group, step, step == 1
+    backend.step(spans, sample.options, lane)
+    sample.compare(spans.view(np.float64)[tables.SCALARS :][: len(rule.scalars)].T, scalars)
 
-    groups = {}
-    spans = np.zeros((tables.FIELDS, 2, len(_SPANS)), np.int64)
-    for group, given in enumerate(({"lr": 0.5}, {"lr": 0.25, **rule.kernel.everything_on})):
-        rows = tables.STATE + len(rule.planes)
-        for index, (start, count) in enumerate(_SPANS):
-            span = spans[:, group, index]
-            span[:rows] = [row[start:].data_ptr() for row in memory[group, :rows]]
-            span[[tables.COUNT, tables.GROUP, tables.STEP]] = count, group, _STEPS[index]
-            span[[tables.CLOCK, tables.REPEAT]] = clocks.data_ptr(), count // 2 + 1
-            halves = expected[group, :, start : start + count].split(count // 2 + 1, dim=1)
-            for half, tick in zip(halves, _STEPS, strict=True):
-                used = _step_stock(rule, given, half, tick if clocked else _STEPS[index])
-                groups[group] = SimpleNamespace(options=used)
-    for table in (spans[:, 0], spans[:, 1]) if clocked else (spans.reshape(tables.FIELDS, -1),):
-        backend.step(table, rule.read(groups)[0], lane, clocked=clocked)
 
-    tolerance = max(torch.finfo(lane.dtype).eps, 4e-6)
-    if not torch.allclose(memory.cpu().float(), expected, rtol=tolerance, atol=4e-6):
-        raise MismatchError(f"its {rule.name} step in {lane.dtype} disagrees with torch")
+@torch.inference_mode(False)
+def check_regions(backend: Backend, rule: Rule, lane: Lane) -> None:
+    """One group has an index with a repeat, and the other a window. The last row is frozen."""
+    sample, touches, expected = _Sample(rule, lane), [], []
+    index, width = torch.tensor([1, 3, 0, 1, 2], device=lane.device), _SHAPE[1]
+    frozen = torch.tensor([False, False, False, True], device=lane.device)
+    ages = torch.tensor([_STEPS[0] - 1, _STEPS[1] - 1, 4, 7], dtype=torch.int32, device=lane.device)
+    for group in range(2):
+        for row, age in enumerate(ages[:-1].tolist()):
+            where, times = slice(row * width, (row + 1) * width), 1 + ((group, row) == (0, 1))
+            expected.append([age + 1, *sample.expect(group, where, age + 1, times=times)])
+        tensor, grad, *planes = sample.memory[group].view(-1, *_SHAPE)
+        grids = [ages.clone(), *(ages.float().fill_(_SCALAR) for _ in rule.scalars)]
+        region = (None, [(range(4),)], [grad]) if group else (Rows(index, 1), (), [grad[index]])
+        held = planes[: len(rule.planes)]
+        rest: Any = *region, None, None, frozen, grids, Clock()
+        touches.append(Touch(tensor, group, held, 1, *rest))
+    reached = backend.plan(touches, sample.options, lane)()
+    sample.compare([each[: 1 + len(rule.scalars)] for each in reached], expected[1::3])
 
 
 def check_copy(backend: Backend, device: torch.device) -> None:
@@ -66,14 +121,3 @@ def check_copy(backend: Backend, device: torch.device) -> None:
     backend.copy(Transfer(target, writes, sources, 0 * sizes, reads, sizes))
     if not torch.equal(target.cpu(), expected):
         raise MismatchError("its copy disagrees with torch")
-
-
-def _step_stock(rule: Rule, given: dict[str, Any], rows: Tensor, step: int) -> dict[str, Any]:
-    """Take step number `step` on `rows` in place, and return the group."""
-    value, grad, *planes = rows
-    value.grad, group = grad.clone(), {"params": [value], **given}
-    optimizer = getattr(optim, rule.name)([group], foreach=False)
-    state = {plane.key: values for plane, values in zip(rule.planes, planes, strict=False)}
-    optimizer.state[value] = {"step": torch.tensor(step - 1.0, device="cpu"), **state}
-    step_without_hooks(optimizer)
-    return group

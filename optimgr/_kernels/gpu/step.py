@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 
 from optimgr._columns import Ints
 from optimgr._kernels import tables
-from optimgr._kernels.gpu.rules import INITIAL, WIDTH
+from optimgr._kernels.gpu.constants import FRESH_PLANES, WIDTH
 from optimgr._kernels.gpu.transfer import THREADS, VECTOR, cut, find
 
 INTERPRETED = tl.constexpr(not isinstance(find, triton.JITFunction))
@@ -15,7 +15,7 @@ INTERPRETED = tl.constexpr(not isinstance(find, triton.JITFunction))
 # A kernel can read only the globals that are marked as constant.
 PARAM, GRAD, STATE = map(tl.constexpr, (tables.PARAM, tables.GRAD, tables.STATE))
 COUNT, GROUP, STEP = map(tl.constexpr, (tables.COUNT, tables.GROUP, tables.STEP))
-FRESH, CLOCK, REPEAT = map(tl.constexpr, (tables.FRESH, tables.CLOCK, tables.REPEAT))
+FRESH, SCALARS = map(tl.constexpr, (tables.FRESH, tables.SCALARS))
 FIRST_BLOCK = tl.constexpr(tables.FIELDS)
 
 
@@ -38,7 +38,6 @@ def step_spans(
     constants: tensor,
     rule: tl.constexpr,
     dtype: tl.constexpr,
-    clocked: tl.constexpr,
 ) -> None:
     """A block is one vector for each thread. One that is not aligned goes number by number."""
     size: tl.constexpr = dtype.primitive_bitwidth // 8
@@ -51,17 +50,15 @@ def step_spans(
     for row in tl.static_range(PARAM, COUNT):
         bits |= tl.load(fields + spans * row)
     if bits % VECTOR == 0:
-        _update((fields, spans, base_step, o, start, stop), rule, dtype, clocked, together)
+        _update((fields, spans, base_step, o, start, stop), rule, dtype, together)
     else:
         while start < stop:
-            _update((fields, spans, base_step, o, start, stop), rule, dtype, clocked, 1)
+            _update((fields, spans, base_step, o, start, stop), rule, dtype, 1)
             start += THREADS
 
 
 @triton.jit
-def _update(
-    work: tensor, rule: constexpr, dtype: constexpr, clocked: constexpr, together: constexpr
-) -> None:
+def _update(work: tensor, rule: constexpr, dtype: constexpr, together: constexpr) -> None:
     """Update a span from `start` on. Each thread takes `together` numbers, which are aligned."""
     fields, spans, base_step, o, start, stop = work
     pointer: tl.constexpr = tl.pointer_type(dtype)
@@ -81,32 +78,58 @@ def _update(
     live, live0 = i < n, i < tl.where(s0 != 0, n, 0)
     live1, live2 = i < tl.where(s1 != 0, n, 0), i < tl.where(s2 != 0, n, 0)
 
-    if clocked:
-        clock = tl.load(fields + spans * CLOCK).to(tl.pointer_type(tl.int32))
-        step = tl.load(clock + (start + i) // tl.load(fields + spans * REPEAT), live, other=1)
-    else:
-        step = tl.load(fields + spans * STEP) + base_step
-    fresh = tl.load(fields + spans * FRESH) != 0
-    value, new0, new1, new2 = rule(
-        o,
-        step.to(tl.float32),
-        tl.load(values, live).to(tl.float32),
-        tl.load(grads, live).to(tl.float32),
-        tl.where(fresh, tl.load(o + INITIAL), tl.load(plane0, live0).to(tl.float32)),
-        tl.where(fresh, 0.0, tl.load(plane1, live1).to(tl.float32)),
-        tl.where(fresh, 0.0, tl.load(plane2, live2).to(tl.float32)),
-    )
-    if INTERPRETED and dtype == tl.bfloat16:
-        value, new0, new1, new2 = _round(value), _round(new0), _round(new1), _round(new2)
-    tl.store(values, value, live)
-    tl.store(plane0, new0, live0)
-    tl.store(plane1, new1, live1)
-    tl.store(plane2, new2, live2)
+    step = (tl.load(fields + spans * STEP) + base_step).to(tl.float32)
+    scalars = fields + spans * SCALARS
+    clock, fresh = (step, as_float(scalars), as_float(scalars + spans)), fields + spans * FRESH
+    is_blank, grad = tl.load(fresh) != 0, tl.load(grads, live).to(tl.float32)
+    memory, lives = (values, plane0, plane1, plane2), (live, live0, live1, live2)
+    apply(rule, dtype, o, clock, grad, memory, lives, (is_blank, is_blank, is_blank))
 
 
 @triton.jit
-def _round(x: tensor) -> tensor:
-    """To the nearest bfloat16, as a GPU converts. The interpreter would cut the digits off."""
-    bits = x.to(tl.uint32, bitcast=True)
-    nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return tl.where(x == x, nearest, 0x7FC0).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+def apply(
+    rule: constexpr,
+    dtype: constexpr,
+    o: tensor,
+    clock: tensor,
+    grad: tensor,
+    memory: tensor,
+    lives: tensor,
+    fresh: tensor,
+) -> None:
+    """Step the values and three planes in `memory`, each where it lives. A plane may be `fresh`."""
+    value, new0, new1, new2 = rule(
+        o,
+        clock,
+        tl.load(memory[0], lives[0]).to(tl.float32),
+        grad,
+        _state(o + FRESH_PLANES, fresh[0], memory[1], lives[1], dtype),
+        _state(o + FRESH_PLANES + 1, fresh[1], memory[2], lives[2], dtype),
+        _state(o + FRESH_PLANES + 2, fresh[2], memory[3], lives[3], dtype),
+    )
+    tl.store(memory[0], stored(value, dtype), lives[0])
+    tl.store(memory[1], stored(new0, dtype), lives[1])
+    tl.store(memory[2], stored(new1, dtype), lives[2])
+    tl.store(memory[3], stored(new2, dtype), lives[3])
+
+
+@triton.jit
+def _state(first: tensor, is_fresh: tensor, at: tensor, live: tensor, dtype: constexpr) -> tensor:
+    fresh = stored(tl.load(first), dtype).to(tl.float32)
+    return tl.where(is_fresh, fresh, tl.load(at, live).to(tl.float32))
+
+
+@triton.jit
+def as_float(bits: tensor) -> tensor:
+    """A float64 that a table of integers holds."""
+    return tl.load(bits).to(tl.float64, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def stored(x: tensor, dtype: constexpr) -> tensor:
+    """To the nearest, as a GPU converts. The interpreter would cut a bfloat16's digits off."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        x = tl.where(x == x, nearest, 0x7FC0).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return x.to(dtype)
