@@ -22,10 +22,10 @@ from optimgr._bench.workloads import DEFAULT, WORKLOADS
 
 _SIZES = {
     "tensors": "number of tensors",
-    "size": "values in a tensor or row; the most, where sizes are mixed",
-    "active": "tensors or rows that get a gradient in each step",
+    "size": "values in a tensor or row; the most, where sizes are mixed; the side of a square",
+    "active": "tensors, rows or patches that get a gradient in each step",
     "churn": "tensors removed, and as many added, in each step",
-    "rows": "rows in the tables of the rows and resize workloads",
+    "rows": "rows of a table, or points",
     "window": "side of the window; the object's side is four times that",
     "steps": "timed steps, after warm-up",
 }

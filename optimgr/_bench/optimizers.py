@@ -11,22 +11,23 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from optimgr import OptimizerManager
-from optimgr._bench.settings import Settings
-from optimgr._optimizers.known import rule_for
+from optimgr._bench.settings import Settings, Stream
 
 # Large enough that one lost update, or one lost weight decay, is far outside the tolerance.
 LEARNING_RATE = 0.01
 
 _NAMES = "SGD Adam AdamW Adagrad RMSprop Adamax NAdam RAdam Adadelta Rprop ASGD"
 OPTIMIZERS = {name.lower(): getattr(optim, name) for name in _NAMES.split()}
-WITH_KERNEL = [name for name, cls in OPTIMIZERS.items() if rule_for(cls).kernel]
 OPTIMIZERS["sgd"] = partial(optim.SGD, momentum=0.9)
+# For workloads with sparse gradients. `--optimizer` does not offer them.
+_KINDS = OPTIMIZERS | {"plain sgd": optim.SGD, "sparseadam": optim.SparseAdam}
 
 Build = Callable[[Iterable[Tensor]], Optimizer]
 
 
 def stock(settings: Settings, params: Iterable[Tensor], **options: bool) -> Optimizer:
-    return cast(Optimizer, OPTIMIZERS[settings.optimizer](params, lr=LEARNING_RATE, **options))
+    rate = 1.0 if settings.optimizer == "adadelta" else LEARNING_RATE  # Its steps start tiny.
+    return cast(Optimizer, _KINDS[settings.optimizer](params, lr=rate, **options))
 
 
 def managed(settings: Settings, params: Iterable[Tensor], **options: Any) -> OptimizerManager:
@@ -35,9 +36,6 @@ def managed(settings: Settings, params: Iterable[Tensor], **options: Any) -> Opt
 
 def peers(settings: Settings) -> dict[str, Build]:
     """The stock optimizers to race against, by name, ending with the most specialised."""
-    if settings.optimizer not in WITH_KERNEL:
-        # The manager runs this optimizer's own code, so the question is what wrapping costs.
-        return {"unwrapped": partial(stock, settings)}
     builds: dict[str, Build] = {}
     for name in ("default", "foreach", "fused"):
         options: dict[str, Any] = {} if name == "default" else {name: True}
@@ -47,10 +45,20 @@ def peers(settings: Settings) -> dict[str, Build]:
     return builds
 
 
+def most_specialised(settings: Settings) -> tuple[str, Build]:
+    """Fused where that exists, and otherwise foreach."""
+    return list(peers(settings).items())[-1]
+
+
+def fit_gradient(settings: Settings, gradient: Tensor) -> Tensor:
+    """A copy of a whole tensor's gradient, in the layout that the optimizer takes."""
+    return gradient.to_sparse() if settings.optimizer == "sparseadam" else gradient.clone()
+
+
 def step_once(settings: Settings, build: Build) -> Optimizer:
     """An optimizer of one tiny tensor after one step, which has loaded whatever it needs."""
-    optimizer = build([param := Parameter(torch.zeros(4, device=settings.device))])
-    param.sum().backward()
+    optimizer = build([param := Parameter(Stream(settings, "once").values(4))])
+    param.backward(fit_gradient(settings, torch.ones_like(param)))
     optimizer.step()
     return optimizer
 

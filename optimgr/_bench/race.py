@@ -54,6 +54,8 @@ def lined_up(
         stack.callback(gc.collect)
         stack.callback(contenders.clear)
         stack.callback(gc.unfreeze)
+        # Off is the default, but torch warns unless it is asked for.
+        stack.enter_context(torch.sparse.check_sparse_tensor_invariants(False))
         for i, entry in enumerate(entries):
             announce(f"setting up {entry.name}", _SET_UP_SHARE * i / len(entries))
             contenders[entry.name] = entry.build()

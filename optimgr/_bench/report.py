@@ -30,6 +30,8 @@ def heading(machine: Machine) -> Text:
 def render(result: Result) -> RenderableType:
     title = Text.assemble("\n", (result.workload, "bold cyan"), f": {result.about}")
     method = f"{result.settings.optimizer} on {result.settings.device}"
+    if result.settings.dtype != "float32":
+        method += f" in {result.settings.dtype}"
     if result.timed:
         method += f"; {result.settings.steps:,} times: {result.timed}"
     return Group(title, Text(method, style="dim"), _table(result), *_findings(result))

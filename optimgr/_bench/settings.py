@@ -26,6 +26,7 @@ class Settings:
     rows: int = 0
     window: int = 0
     optimizer: str = "adamw"
+    dtype: str = "float32"
     backend: str = "auto"
     device: str = "cpu"
     seed: int = 0
@@ -40,13 +41,13 @@ class Stream:
 
     def __init__(self, settings: Settings, name: str) -> None:
         self.rng = np.random.default_rng([settings.seed, *name.encode()])
-        self._device = settings.device
+        self._device, self._dtype = settings.device, getattr(torch, settings.dtype)
 
     def values(self, *shape: int) -> Tensor:
         """Uniform between -1 and 1."""
         values = torch.empty(shape, dtype=torch.float32)
         self.rng.random(dtype=np.float32, out=values.numpy())
-        return values.mul_(2).sub_(1).to(self._device)
+        return values.mul_(2).sub_(1).to(self._device, self._dtype)
 
     def distinct(self, count: int, *, below: int) -> list[int]:
         return list(self.rng.choice(below, count, replace=False).tolist())
@@ -54,6 +55,11 @@ class Stream:
     def indices(self, count: int, *, below: int) -> Tensor:
         """Unsorted, and free to repeat."""
         return torch.from_numpy(self.rng.integers(below, size=count)).to(self._device)
+
+    def skewed(self, count: int, *, below: int) -> Tensor:
+        """Indices whose frequency falls as 1/rank, with the ranks scattered by a prime."""
+        ranks = (below ** self.rng.random(count)).astype(np.int64)
+        return torch.from_numpy(ranks * 7919 % below).to(self._device)
 
     def mask(self, count: int, *, length: int) -> Tensor:
         """True in exactly `count` places."""

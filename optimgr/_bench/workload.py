@@ -1,6 +1,7 @@
 """The contract between a workload and whatever times it."""
 
 import enum
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal
@@ -27,6 +28,16 @@ class Memory:
     live_bytes: int
     reserved_bytes: int
 
+    @classmethod
+    def held_by(cls, *optimizers: Optimizer) -> "Memory":
+        """By one manager, or by any number of stock optimizers."""
+        if isinstance(manager := optimizers[0], OptimizerManager):
+            stats = manager.stats()
+            return cls(stats.live_bytes, stats.reserved_bytes)
+        states = (state for optimizer in optimizers for state in optimizer.state.values())
+        total = sum(v.nbytes for state in states for v in state.values() if isinstance(v, Tensor))
+        return cls(total, total)
+
 
 class Contender:
     """One way to do a workload, with parameters of its own. A round is `prepare`, then `run`."""
@@ -50,12 +61,7 @@ class Contender:
 
     def memory(self) -> Memory:
         """The optimizer state held now."""
-        if isinstance(self.optimizer, OptimizerManager):
-            stats = self.optimizer.stats()
-            return Memory(stats.live_bytes, stats.reserved_bytes)
-        held = (value for state in self.optimizer.state.values() for value in state.values())
-        total = sum(value.nbytes for value in held if isinstance(value, Tensor))
-        return Memory(total, total)
+        return Memory.held_by(self.optimizer)
 
     def backends(self) -> tuple[str, ...]:
         """Which of the manager's backends step this contender's tensors."""
@@ -132,7 +138,8 @@ class Workload:
         """The defaults, changed by those of the `given` flags that this workload takes."""
         taken = (*self.flags, "backend", "device", "seed")
         settings = attrs.evolve(self.defaults, **{k: v for k, v in given.items() if k in taken})
-        limit = getattr(settings, whole := "rows" if settings.rows else "tensors")
+        whole = "rows" if settings.rows else "tensors"
+        limit: Any = getattr(settings, whole) or sys.maxsize  # Patches may overlap at will.
         for share in (share for share in ("active", "churn") if getattr(settings, share) > limit):
             if share in given:
                 cause = f"is more than the {limit:,} {whole} of {self.name}"

@@ -79,11 +79,12 @@ def test_every_optimizer_can_race(name, optimizer):
     [
         ("adamw", ["default", "foreach", "fused"]),
         ("rmsprop", ["default", "foreach"]),
-        ("nadam", ["unwrapped"]),
+        ("nadam", ["default", "foreach"]),
     ],
 )
 def test_peers_are_the_implementations_that_exist(optimizer, peers):
-    assert [lap.name for lap in run("many-small", optimizer=optimizer).laps[1:]] == peers
+    laps = run("many-small", optimizer=optimizer).laps
+    assert [lap.name for lap in laps if lap.role is Role.PEER] == peers
 
 
 @pytest.mark.parametrize(

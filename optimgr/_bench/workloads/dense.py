@@ -3,18 +3,23 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import cycle
+from itertools import accumulate, cycle, islice
+from operator import mul
 from typing import Any
 
 import attrs
 from torch import Tensor
 from torch.nn import Parameter
 
-from optimgr._bench.optimizers import Build
+from optimgr import OptimizerManager
+from optimgr._bench.agreement import Comparison, as_stored, train_together
+from optimgr._bench.optimizers import Build, most_specialised
 from optimgr._bench.settings import Settings, Stream, flatten, set_gradients
-from optimgr._bench.workload import Contender, Workload, manager_and_peers
+from optimgr._bench.workload import Contender, Entry, Role, Workload, manager_and_peers
 
 Shape = tuple[int, ...]
+# Under a constant gradient Adam's betas cancel, and the check would not see them.
+_FACTORS = 0.5, -4.0, 0.5
 
 
 def distilgpt2() -> Iterator[Shape]:
@@ -43,14 +48,14 @@ def resnet18() -> Iterator[Shape]:
 
 
 class Stepper(Contender):
+    """Gradients stay in place, and are scaled before each round."""
+
     def __init__(self, settings: Settings, build: Build, shapes: list[Shape]) -> None:
-        stream = Stream(settings, "dense")
-        self.params = [Parameter(stream.values(*shape)) for shape in shapes]
-        self.gradients = [stream.values(*shape) for shape in shapes]
+        self.settings, self.stream = settings, Stream(settings, "dense")
+        self.params = [Parameter(self.stream.values(*shape)) for shape in shapes]
+        self.gradients = [self.stream.values(*shape) for shape in shapes]
         set_gradients(self.params, self.gradients)
-        self.optimizer = build(self.params)
-        # Under a constant gradient Adam's betas cancel, and the check would not see them.
-        self.factors = cycle((0.5, -4.0, 0.5))
+        self.optimizer, self.factors = build(self.params), cycle(_FACTORS)
 
     def prepare(self) -> None:
         factor = next(self.factors)
@@ -60,8 +65,29 @@ class Stepper(Contender):
     def run(self) -> None:
         self.optimizer.step()
 
+    def history(self, first: Tensor) -> Iterator[Tensor]:
+        """The gradient in each round, of elements that were built with the gradient `first`."""
+        scales = islice(accumulate(cycle(_FACTORS), mul), self.settings.rounds)
+        return (first * scale for scale in scales)
+
+
+class ComparedStepper(Stepper):
     def values(self) -> Tensor:
         return flatten(self.params)
+
+
+class RoundedStepper(Stepper):
+    """In bfloat16 only some of the peers compute in float32, so they cannot vouch for values."""
+
+    def __init__(self, settings: Settings, build: Build, shapes: list[Shape]) -> None:
+        super().__init__(settings, build, shapes)
+        self.start, self.first = flatten(self.params), flatten(self.gradients)
+
+    def checks(self, field: object) -> list[Comparison]:
+        if not isinstance(self.optimizer, OptimizerManager):
+            return []
+        expected = train_together(self.settings, self.start, self.history(self.first))
+        return as_stored("stock", self.start, flatten(self.params), expected)
 
 
 def _alike(settings: Settings) -> list[Shape]:
@@ -74,10 +100,20 @@ def _dense(name: str, shapes: Callable[..., list[Shape]] = _alike, **defaults: A
         about="{tensors:,} tensors of {size:,} values, all with gradients",
         timed="step",
         defaults=Settings(**{"warmup": 2, **defaults}),
-        entries=lambda s: manager_and_peers(partial(Stepper, shapes=shapes(s)), s),
+        entries=lambda s: manager_and_peers(partial(ComparedStepper, shapes=shapes(s)), s),
         footprint=lambda s: (20 * s.tensors, 20 * s.tensors * s.size),
-        fixed=("optimizer",) if "optimizer" in defaults else (),
+        fixed=("optimizer",) if defaults.keys() & {"optimizer", "dtype"} else (),
     )
+
+
+def _many_small(name: str, **defaults: Any) -> Workload:
+    def entries(s: Settings) -> list[Entry]:
+        kind = ComparedStepper if s.dtype == "float32" else RoundedStepper
+        build, shapes = most_specialised(s)[1], [(s.tensors * s.size,)]
+        flat = Entry("one flat tensor", Stepper, s, build, shapes, role=Role.YARDSTICK)
+        return [*manager_and_peers(partial(kind, shapes=_alike(s)), s), flat]
+
+    return attrs.evolve(_dense(name, tensors=10_000, size=64, **defaults), entries=entries)
 
 
 def _model(name: str, model: list[Shape], steps: int) -> Workload:
@@ -98,8 +134,15 @@ def _model(name: str, model: list[Shape], steps: int) -> Workload:
 
 
 WORKLOADS = (
-    _dense("many-small", tensors=10_000, size=64, steps=10),
-    _dense("many-small-nadam", tensors=10_000, size=64, steps=9, warmup=1, optimizer="nadam"),
+    _many_small("many-small", steps=10),
+    _many_small("many-small-bfloat16", steps=7, warmup=1, dtype="bfloat16"),
+    _many_small("many-small-nadam", steps=9, warmup=1, optimizer="nadam"),
+    # RAdam's first five steps take a shorter branch.
+    _many_small("many-small-radam", steps=5, warmup=5, optimizer="radam"),
+    *(
+        _many_small(f"many-small-{name}", steps=7, warmup=1, optimizer=name)
+        for name in ("adadelta", "adamax", "asgd", "rprop")
+    ),
     _dense("few-large", tensors=400, size=65_536, steps=20),
     _model("distilgpt2", list(distilgpt2()), steps=7),
     _model("resnet18", list(resnet18()), steps=20),

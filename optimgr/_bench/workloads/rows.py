@@ -64,10 +64,8 @@ class PartTable(Table):
 
 class SparseTable(Table):
     def run(self) -> None:
-        # Off is the default, but torch warns unless it is asked for.
-        with torch.sparse.check_sparse_tensor_invariants(False):
-            embedding(self.rows, self.weight, sparse=True).backward(self.gradient)
-            super().run()
+        embedding(self.rows, self.weight, sparse=True).backward(self.gradient)
+        super().run()
 
 
 class FbgemmTable(Table):
