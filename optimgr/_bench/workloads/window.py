@@ -1,20 +1,22 @@
 """A window at random places in a large object, under a sum-of-squares loss.
 
-Stock torch can only step the whole object, which also moves what lies outside the window. So the
-peers are timed, and the values are checked against one stock optimizer for each sampled element.
+A stock optimizer steps the whole object, which also moves what lies outside the window, or is
+pointed at the window by hand, with one step count for all pixels. So the peers are timed, and the
+values are checked against one stock optimizer for each sampled element.
 """
 
 from functools import partial
 
 import attrs
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 import optimgr
 from optimgr._bench.agreement import Comparison, Touch, train_apart
-from optimgr._bench.optimizers import Build, managed, peers
+from optimgr._bench.optimizers import Build, managed, peers, stock
 from optimgr._bench.settings import Settings, Stream
-from optimgr._bench.workload import Contender, Entry, Figure, Role, Workload, growth, ours
+from optimgr._bench.workload import Contender, Entry, Figure, Memory, Role, Workload, growth, ours
 
 _SAMPLED_PIXELS = 512
 
@@ -43,6 +45,27 @@ class Slicer(Contender):
 class StandAlone(Slicer):
     def look(self) -> Tensor:
         return self.object
+
+
+class HandSlicer(Slicer):
+    """Gives a stock optimizer views of the object and its state. Fused kernels ignore strides."""
+
+    def __init__(self, settings: Settings, scale: int) -> None:
+        super().__init__(settings, partial(stock, settings), scale)
+        self.object.grad = torch.zeros_like(self.object)
+        Contender.run(self)
+        self.state = self.optimizer.state.pop(self.object)
+
+    def look(self) -> Tensor:
+        window = self.object.detach()[self.place].requires_grad_()
+        self.optimizer.param_groups[0]["params"] = [window]
+        self.optimizer.state.clear()
+        views = {key: held[self.place] if held.dim() else held for key, held in self.state.items()}
+        self.optimizer.state[window] = views
+        return window
+
+    def memory(self) -> Memory:
+        return Memory(total := sum(held.nbytes for held in self.state.values()), total)
 
 
 class PartTaker(Slicer):
@@ -76,7 +99,8 @@ def _entries(settings: Settings) -> list[Entry]:
     *_, fastest = (builds := peers(settings)).values()
     alone = Entry("stand-alone", StandAlone, settings, fastest, 1, role=Role.YARDSTICK)
     others = (Entry(name, Slicer, settings, build, 4) for name, build in builds.items())
-    return [ours("manager", PartTaker, settings, 4), *others, alone]
+    by_hand = Entry("views by hand", HandSlicer, settings, 4)
+    return [ours("manager", PartTaker, settings, 4), *others, by_hand, alone]
 
 
 _AGAINST_ALONE = "time against a stand-alone tensor of the window's size"
@@ -86,7 +110,7 @@ _WINDOW = Workload(
     timed="forward, backward, step, zero_grad",
     defaults=Settings(window=1_024, steps=15, warmup=2, optimizer="adam"),
     entries=_entries,
-    footprint=lambda settings: (0, 18 * 2 * (4 * settings.window) ** 2),
+    footprint=lambda settings: (0, 22 * 2 * (4 * settings.window) ** 2),
     figures=lambda laps, _: [Figure(_AGAINST_ALONE, laps[0].median / laps[-1].median)],
 )
 _SCALING = attrs.evolve(
