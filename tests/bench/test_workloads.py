@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import attrs
@@ -12,10 +13,10 @@ import torch
 from optimgr import OptimizerManager
 from optimgr._bench import optimizers
 from optimgr._bench.agreement import Comparison, MismatchError, verify
-from optimgr._bench.race import race
+from optimgr._bench.race import lined_up, race
 from optimgr._bench.settings import Settings
 from optimgr._bench.workload import Role
-from optimgr._bench.workloads import WORKLOADS, dense, resize, rows
+from optimgr._bench.workloads import WORKLOADS, dense, resize, rows, window
 from tests.bench.tiny import TINY, flags
 
 IN_PROCESS = [name for name in WORKLOADS if name != "memory"]
@@ -54,7 +55,12 @@ def test_workload_notices_a_learning_rate_that_is_off_by_one_percent(name, monke
 
 @pytest.mark.parametrize(
     ("name", "verb"),
-    [("compact", "compact"), ("checkpoint", "load_state_dict"), ("resize", "prune")],
+    [
+        ("compact", "compact"),
+        ("checkpoint", "load_state_dict"),
+        ("checkpoint-table", "load_state_dict"),
+        ("resize", "prune"),
+    ],
 )
 def test_workload_notices_lost_state(name, verb, monkeypatch):
     real = getattr(OptimizerManager, verb)
@@ -66,6 +72,68 @@ def test_workload_notices_lost_state(name, verb, monkeypatch):
     monkeypatch.setattr(OptimizerManager, verb, forgetful)
     with pytest.raises(MismatchError):
         run(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "verb"),
+    [
+        ("visible-points", "restrict"),
+        ("visible-narrow", "restrict"),
+        ("sparse-weights", "freeze"),
+        ("frozen-column", "freeze"),
+        ("revived-columns", "reset_state"),
+        ("churn-iteration", "reset_state"),
+    ],
+)
+def test_workload_notices_a_call_that_does_nothing(name, verb, monkeypatch):
+    monkeypatch.setattr(OptimizerManager, verb, lambda *args, **options: None)
+    with pytest.raises(MismatchError):
+        run(name)
+
+
+@pytest.mark.parametrize("name", ["recommender-sgd", "recommender-adagrad", "recommender-adam"])
+def test_recommender_notices_one_table_that_does_not_train(name, monkeypatch):
+    real = OptimizerManager.step
+
+    def careless(self):
+        self.param_groups[0]["params"][3].grad = None
+        real(self)
+
+    monkeypatch.setattr(OptimizerManager, "step", careless)
+    with pytest.raises(MismatchError, match="sampled row"):
+        run(name, active=40)
+
+
+@pytest.mark.parametrize(("name", "peer"), [("skewed-adam", "SparseAdam"), ("hash-grid", "fused")])
+def test_one_step_count_for_all_rows_does_not_pass_for_exact(name, peer):
+    workload = WORKLOADS[name]
+    settings = workload.configure(TINY)
+    with lined_up(workload, settings) as field:
+        field["manager"].optimizer.unwrap()
+        field["manager"].look = field[peer].look
+        field["manager"].optimizer = type(field[peer].optimizer)([field["manager"].param], lr=0.01)
+        for _ in range(settings.rounds):
+            field["manager"].prepare()
+            field["manager"].run()
+        with pytest.raises(MismatchError):
+            verify(settings, workload.compare(field))
+
+
+def test_views_by_hand_train_as_the_whole_does_when_the_window_is_all():
+    settings = WORKLOADS["window"].configure(TINY)
+    by_hand = window.HandSlicer(settings, 1)
+    whole = window.Slicer(settings, partial(optimizers.stock, settings), 1)
+    whole.object.grad = torch.zeros_like(whole.object)
+    whole.optimizer.step()
+    for contender in [by_hand, whole] * 3:
+        contender.prepare()
+        contender.run()
+    assert torch.equal(by_hand.object, whole.object)
+
+
+@pytest.mark.parametrize("name", ["many-small-bfloat16", "skewed-bfloat16"])
+def test_bfloat16_agrees_with_stock_without_kernels(name):
+    run(name, backend="torch", size=256)
 
 
 @pytest.mark.parametrize("optimizer", optimizers.OPTIMIZERS)

@@ -18,7 +18,7 @@ from optimgr._bench.settings import Settings, Stream, flatten, parameters
 from optimgr._bench.workload import Contender, Figure, Lap, Workload, manager_and_peers
 
 
-def _start(settings: Settings) -> tuple[Tensor, Tensor]:
+def start(settings: Settings) -> tuple[Tensor, Tensor]:
     """The values of all nodes, and the gradients of a first step that gives each its state."""
     stream, shape = Stream(settings, "start"), (settings.tensors, settings.size)
     return stream.values(*shape), stream.values(*shape)
@@ -45,7 +45,7 @@ def _step_stacked(optimizer: Optimizer, build: Build, nodes: list[Parameter], gr
 
 class Walker(Contender):
     def __init__(self, settings: Settings, build: Build) -> None:
-        values, gradients = _start(settings)
+        values, gradients = start(settings)
         self.settings, self.nodes = settings, parameters(values)
         self.optimizer = build(self.nodes)
         self.traversals, self.stream = _traversals(settings), Stream(settings, "churn")
@@ -67,7 +67,7 @@ class LoneWalker(Walker):
     """One that has no peer to be compared with."""
 
     def checks(self, field: object) -> list[Comparison]:
-        values, gradients = _start(settings := self.settings)
+        values, gradients = start(settings := self.settings)
         traversals = list(islice(_traversals(settings), settings.rounds))
         sample = sample_rows(traversals, len(values))
         touches = within(sample, chain([(sample, gradients[sample])], traversals))
