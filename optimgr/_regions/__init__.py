@@ -1,6 +1,12 @@
 """Regions of one tensor, and gradients that cover only regions. Nothing here needs a manager."""
 
 from optimgr._regions.geometry import Cells, Masked, Piece, Region, Window, deepened, padded
-from optimgr._regions.gradient import RegionGradient, as_sparse, pieces_of, sparse_piece
+from optimgr._regions.gradient import (
+    RegionGradient,
+    as_sparse,
+    has_stray_index,
+    pieces_of,
+    sparse_piece,
+)
 from optimgr._regions.indexing import Index, pick, positions_along, region_of
 from optimgr._regions.merging import joined, merged, outside, union, within

@@ -156,19 +156,26 @@ def pieces_of(gradient: Tensor) -> list[Piece]:
         return gradient.pieces
     if not gradient.is_sparse:
         return [Piece(Window.whole(gradient.shape), gradient.detach().to_dense())]
-    return merged([sparse_piece(gradient, checked=True)])
+    if has_stray_index(gradient):
+        shape = tuple(gradient.shape)
+        raise ConflictError(f"A sparse gradient has an index outside its shape, {shape}.")
+    if not gradient.sparse_dim():
+        return pieces_of(gradient.to_dense())
+    return merged([sparse_piece(gradient)])
 
 
-def sparse_piece(gradient: Tensor, *, checked: bool = False) -> Piece:
-    """Its cells may repeat. Rows may be out of range too, unless `checked`: kernels see to that."""
+def has_stray_index(gradient: Tensor) -> bool:
+    """Whether a sparse one reaches outside its shape. torch does not check when it builds one."""
+    if not (indices := sparse_entries(gradient)[0]).numel():
+        return False
+    bounds = zip(map(torch.aminmax, indices), gradient.shape, strict=False)
+    return any(int(low) < 0 or int(high) >= size for (low, high), size in bounds)
+
+
+def sparse_piece(gradient: Tensor) -> Piece:
+    """Of one with sparse dimensions. Its cells may repeat, and nobody has checked their bounds."""
     (indices, values), shape = sparse_entries(gradient), gradient.shape
-    if (depth := indices.shape[0]) > 1 or checked:  # torch does not check when it builds one.
-        sizes = torch.tensor(shape[:depth], device=indices.device)[:, None]
-        if ((indices < 0) | (indices >= sizes)).any():
-            raise ConflictError(
-                f"A sparse gradient has an index outside its shape, {tuple(shape)}."
-            )
-    flat = indices[0]
+    flat, depth = indices[0], indices.shape[0]
     for dim in range(1, depth):
         flat = flat * shape[dim] + indices[dim]
     return Piece(Cells(shape, depth, flat), values)

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from types import EllipsisType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -164,7 +164,7 @@ def _positions(items: list[Any], shape: torch.Size, depth: int, device: torch.de
         raise OutOfRangeError(f"the index tensors do not broadcast: {error}") from error
     if all(isinstance(item, Tensor) for item in items):
         shares = (item * math.prod(shape[dim + 1 : depth]) for dim, item in enumerate(items))
-        return functools.reduce(torch.add, shares)
+        return cast(Tensor, functools.reduce(torch.add, shares))
     places = [place for place, item in enumerate(items) if item is not None]
     sizes = [len(items[place]) if isinstance(items[place], range) else 1 for place in places]
     neutral = [slice(None) if isinstance(x, range) else None if x is None else x * 0 for x in items]

@@ -13,7 +13,7 @@ from optimgr._columns import Ints, Mask
 from optimgr._errors import ConflictError, InvalidValueError
 from optimgr._regions import RegionGradient, coverage, pieces_of
 from optimgr._state import StateStore, conform
-from optimgr._step.touching import as_pieces, check_gradient
+from optimgr._step.touching import as_pieces, check_gradient, check_index
 from optimgr._table import ParamTable, options, roster
 from optimgr._verbs import targets
 from optimgr._verbs.targets import Target
@@ -110,7 +110,9 @@ def check(table: ParamTable, found: Found) -> None:
         kinds = table.columns.layout[found.slots]
         doubtful = (table.probe.locate(found.grads, kinds, table.layouts.rows) < 0).nonzero()[0]
     for i in doubtful:
-        check_gradient(table, found.tensors[i], found.grads[i])
+        check_gradient(table, found.tensors[i], grad := found.grads[i])
+        if grad.is_cpu:  # On a device this would wait, which a captured graph cannot.
+            check_index(table, found.tensors[i], grad)
 
 
 def refuse_regions(table: ParamTable, store: StateStore, consequence: str) -> None:

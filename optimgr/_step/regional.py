@@ -8,14 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optimgr._errors import ConflictError
 from optimgr._kernels.layout import is_one_stretch
 from optimgr._kernels.tables import Backend, Clock, Lane, OutOfRange, Reached, Touch
 from optimgr._native.tensors import increment_versions
 from optimgr._optimizers.rule import Entry, Reading
 from optimgr._regions import padded
 from optimgr._state import Clocks, StateStore, binding, show
-from optimgr._step.touching import Given
+from optimgr._step.touching import Given, stray_index
 
 _STATELESS = Clock()
 
@@ -89,12 +88,8 @@ class Launches:
                 assert self._reading is not None
                 try:
                     launch = backend.plan([d.touch for d in drafts], self._reading.options, lane)
-                except OutOfRange as error:  # torch does not check when it builds a sparse tensor.
-                    tensor = drafts[error.args[0]].touch.tensor
-                    raise ConflictError(
-                        f"The sparse gradient of {self._table.describe(tensor)} has an index "
-                        f"outside its shape, {tuple(tensor.shape)}."
-                    ) from None
+                except OutOfRange as error:
+                    raise stray_index(self._table, drafts[error.args[0]].touch.tensor) from None
                 yield partial(self._run, launch, drafts)
 
     def _run(self, launch: Callable[[], Sequence[Reached]], drafts: list[_Draft]) -> None:

@@ -157,7 +157,7 @@ class Stepper:
             if not is_regional:
                 fit = rule.has_sparse_kernel(table.groups.by_key[key].options, tensor.dtype)
                 lane = kernels.lane_for(key, layout) if fit else None
-                if lane and (given := touching.as_stock(tensor, grad)):
+                if lane and (given := touching.as_stock(table, tensor, grad)):
                     kernels.add(lane, slot, key, given, as_stock=True)
                     taken[i] = True
             elif lane := kernels.lane_for(key, layout):

@@ -19,6 +19,7 @@ from optimgr._regions import (
     Window,
     coverage,
     deepened,
+    has_stray_index,
     joined,
     merged,
     outside,
@@ -52,6 +53,7 @@ class Given(NamedTuple):
 def as_pieces(table: ParamTable, slot: int, grad: Tensor) -> list[Piece]:
     """The gradient of each touched element, once."""
     check_gradient(table, table.tensors[slot], grad)
+    check_index(table, table.tensors[slot], grad)
     pieces = [piece for piece in pieces_of(grad) if not piece.region.is_empty]
     pieces = reduce(within, _limits(table, slot, grad), pieces)
     if slot in table.frozen_cells:
@@ -69,12 +71,15 @@ def as_given(table: ParamTable, slot: int, grad: Tensor) -> Given | None:
         return None
     if limits and (allowed := _as_mask(limits[-1])) is not None:
         limits.pop()
+        allowed = allowed.to(tensor.device)
     if isinstance(grad, RegionGradient):
         pieces = grad.terms
     elif grad.is_sparse:
-        pieces = [sparse_piece(grad)]
+        if limits or grad.sparse_dim() > 1:  # A kernel checks only what reaches it as given.
+            check_index(table, tensor, grad)
+        pieces = [sparse_piece(grad)] if grad.sparse_dim() else pieces_of(grad)
     else:
-        regions = limits.pop() if limits else [Window.whole(tensor.shape)]
+        regions: list[Region] = limits.pop() if limits else [Window.whole(tensor.shape)]
         pieces = [Piece(region, grad) for region in regions]
         if not limits:
             return _of(table, tensor, pieces, grad.detach().to_dense(), allowed, frozen)
@@ -84,13 +89,15 @@ def as_given(table: ParamTable, slot: int, grad: Tensor) -> Given | None:
     return _of(table, tensor, pieces, None, allowed, frozen)
 
 
-def as_stock(tensor: Tensor, grad: Tensor) -> Given | None:
+def as_stock(table: ParamTable, tensor: Tensor, grad: Tensor) -> Given | None:
     """A sparse gradient of a tensor that has no regions. None leaves it to torch."""
     indices, values = sparse_entries(grad)
     if grad.shape != tensor.shape or not (depth := indices.shape[0]) or not values.numel():
         return None
-    flat = indices if depth == 1 else sparse_piece(grad).region.cells(depth, grad.device).flat
-    return Given(depth, Rows(flat.contiguous(), depth), (), (values,))
+    if depth > 1:
+        check_index(table, tensor, grad)
+        indices = sparse_piece(grad).region.cells(depth, grad.device).flat
+    return Given(depth, Rows(indices.contiguous(), depth), (), (values,))
 
 
 def check_gradient(table: ParamTable, tensor: Tensor, grad: Tensor) -> None:
@@ -101,6 +108,18 @@ def check_gradient(table: ParamTable, tensor: Tensor, grad: Tensor) -> None:
             "compute the loss again."
         )
     require_memory(grad, lambda _: f"the gradient of {table.describe(tensor)}")
+
+
+def check_index(table: ParamTable, tensor: Tensor, grad: Tensor) -> None:
+    if grad.is_sparse and has_stray_index(grad):
+        raise stray_index(table, tensor)
+
+
+def stray_index(table: ParamTable, tensor: Tensor) -> ConflictError:
+    return ConflictError(
+        f"The sparse gradient of {table.describe(tensor)} has an index outside its shape, "
+        f"{tuple(tensor.shape)}. Build it with check_invariants=True to find where."
+    )
 
 
 def _limits(table: ParamTable, slot: int, grad: Tensor) -> list[list[Region]]:

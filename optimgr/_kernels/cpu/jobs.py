@@ -68,7 +68,9 @@ class Jobs:
         else:
             flat, values = index.flat, touch.values
             if row > unit > SLAB:  # A slab must not reach into two such cells.
-                return self._record(self._keep(touch._replace(index=index.deepened(shape, depth))))
+                # Clamped, or a row far out of range could overflow into range.
+                cells = index._replace(flat=flat.clamp(-1, total // row)).deepened(shape, depth)
+                return self._record(self._keep(touch._replace(index=cells)))
             count, address = flat.numel(), values[0].data_ptr() if values else 0
             listed, windows = (flat.data_ptr(), count, address, row, self.entries), [0, 0, 0]
             skipped, slabs = 0, buckets * parts
