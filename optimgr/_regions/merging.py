@@ -15,7 +15,7 @@ _MOST_WINDOWS = 256  # Cutting compares every pair. Beyond this many, sorting ce
 
 def merged(pieces: Sequence[Piece]) -> list[Piece]:
     """The same sum, with each element in at most one piece."""
-    pieces = [piece for piece in pieces if not piece.region.is_empty]
+    pieces = [piece for piece in pieces if all(piece.region.extent)]
     windows = [region for region, _ in pieces if isinstance(region, Window)]
     if len(windows) == len(pieces) <= 1:
         return pieces
