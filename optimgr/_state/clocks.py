@@ -105,8 +105,13 @@ class Clocks:
         for key, (held, shown) in self.shown.items():
             value = self.entry.get(key, held)
             if float(value) != shown or not _is_same(value, held):
-                for clocks in (self, self.resting[1]) if self.resting else (self,):
-                    clocks.assign({key: float(value)})
+                self.assign({key: float(value)})
+                if resting := self.resting and self.resting[1]:
+                    if key in self.scalars:  # It has none if no resting cell has taken a step.
+                        dtype = self.scalars[key].dtype
+                        with torch.inference_mode(False):
+                            resting.scalars[key] = torch.empty_like(resting.ticks, dtype=dtype)
+                    resting.assign({key: float(value)})
             self.shown[key] = value, float(value)
 
     def recount(self, entry: Entry) -> bool:

@@ -1,6 +1,6 @@
 """The memory that state occupies: measuring it, compacting it, and handing it back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import filterfalse, islice
 
 import numpy as np
@@ -16,7 +16,7 @@ _RECALLS_PER_DROP = 8  # One forgotten loan pins its whole chunk, so who frees m
 
 
 def live_bytes(store: StateStore) -> int:
-    """The size of the state, without step counts of whole tensors."""
+    """The size of the state, without step counts and scalars of whole tensors."""
     planes = store.table.columns.planes
     sizes = store.packer.sizes(packed := np.flatnonzero(planes), planes[packed])
     return int(sizes.sum()) + sum(t.numel() * t.itemsize for t in _loose_tensors(store))
@@ -82,7 +82,11 @@ def _is_in_a_chunk(store: StateStore) -> Callable[[object], bool]:
 
 
 def _loose_tensors(store: StateStore) -> Iterator[Tensor]:
-    return tensors_in([*store.grids(), *store.loose.values()])
+    """Scalars are left out, since they are tensors only once somebody has looked at them."""
+    held: Iterable[Entry] = store.loose.values()
+    if scalars := store.table.rule.scalar_keys:
+        held = ({key: entry[key] for key in entry if key not in scalars} for entry in held)
+    return tensors_in([*store.grids(), *held])
 
 
 def _gatherable(store: StateStore) -> Iterator[int]:
