@@ -31,7 +31,8 @@ class Kernel:
     """
 
     def __init__(self, numbers: str, flags: str = "", **on: Any) -> None:
-        given, switches = numbers.split(), ["maximize", *flags.split()]
+        # A common field ends each record, or numba would warn that one is a subtype of another.
+        given, switches = numbers.split(), [*flags.split(), "maximize"]
         decay = {"weight_decay": 0.3} if "weight_decay" in given else {}
         self.everything_on = {**decay, **dict.fromkeys(switches, True), **on}
         self._pairs = [key for key in given if key in _PAIRS]

@@ -119,7 +119,7 @@ class _Step:
         """
         code, o, planes = self._code, self._o, self.rule.planes
         nothing = [self._zero.repeated(grad.length) * 0]
-        switches = [None, *(plane.when and getattr(o, plane.when) != 0 for plane in planes)]
+        switches = [None, *(getattr(o, p.when) != 0 if p.when else None for p in planes)]
         stored = []
         for address, is_on in zip(addresses, switches, strict=False):
             load = lambda at=address: [code.load(at, self._zero.kind, grad.length)]  # noqa: E731
