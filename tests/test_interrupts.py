@@ -21,17 +21,18 @@ from tests.verbs import CHANGES, Run
 
 
 @pytest.mark.parametrize("verb", CHANGES)
-@pytest.mark.parametrize("cls", [optim.Adam, optim.NAdam])
-def test_ctrl_c_arrives_and_leaves_all_as_before_or_all_as_after(cls, verb):
-    before, control = Run(cls).picture(), Run(cls)
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_ctrl_c_arrives_and_leaves_all_as_before_or_all_as_after(backend, verb):
+    start = partial(Run, optim.NAdam, backend)  # Its scalars are one more thing to keep in step.
+    before, control = start().picture(), start()
     total = run_with(lambda: CHANGES[verb](control))
     outcomes = [before, control.picture()]
     if verb == "sync":  # The model is edited before the call.
-        edited = Run(cls)
+        edited = start()
         edited.model["a"] = edited.new
         outcomes.append(edited.picture())
     for moment in spread(total, 5):
-        run = Run(cls)
+        run = start()
         interrupt(lambda run=run: CHANGES[verb](run), moment)
         assert run.picture() in outcomes, f"at moment {moment} of {total}"
         assert not violations(run.manager)
@@ -186,7 +187,7 @@ def test_ctrl_c_in_backward_leaves_no_gradient_behind_for_the_next_step(through)
     # No Python runs in it, so the first hook of ours is where the interrupt is raised.
     interrupt = partial(next, map(_thread.interrupt_main, [signal.SIGINT]))
     (loss := sum(tensor.sum() for tensor in used)).register_hook(interrupt)
-    with pytest.raises(KeyboardInterrupt):
+    with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         loss.backward()
     manager.zero_grad()
     sum(tensor.sum() for tensor in used).backward()

@@ -427,7 +427,8 @@ INTERPRETED = pytest.mark.skipif(
     [
         *((name, "torch") for name in OPTIMIZERS),
         *((name, "numba") for name in TUNED),
-        *(pytest.param(name, "triton", marks=INTERPRETED) for name in TUNED),
+        # The interpreter is slow.
+        *(pytest.param(name, "triton", marks=INTERPRETED) for name in TUNED[:5]),
     ],
 )
 def test_any_sequence_of_verbs(name, backend, monkeypatch):

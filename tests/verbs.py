@@ -12,12 +12,12 @@ from tests.oracle import give_gradients
 class Run:
     """Packed state, a large tensor, clocks by row, a frozen region and holes."""
 
-    def __init__(self, cls):
+    def __init__(self, cls, backend="auto"):
         torch.manual_seed(0)
         shapes = {"a": (4, 3), "b": (4, 3), "rows": (4, 3), "large": (140_000,), "gone": (99,)}
         self.model = nn.ParameterDict({name: torch.randn(shape) for name, shape in shapes.items()})
         self.manager = OptimizerManager(
-            cls(self.model.parameters()), self.model, auto_compact=False
+            cls(self.model.parameters()), self.model, auto_compact=False, backend=backend
         )
         self.step()
         self.manager.remove("gone")

@@ -7,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimgr._arena.arena import Arena
 from optimgr._kernels import reference
-from optimgr._kernels.cpu import backend
+from optimgr._kernels.cpu.backend import NumbaBackend
+from optimgr._optimizers.known import ADAM
 from tests.operations.support import threads
 
 CPU = torch.device("cpu")
@@ -48,7 +49,7 @@ class Filled:
             assert torch.equal(held, data)
 
 
-@pytest.fixture(params=[reference.copy, backend.copy], ids=["torch", "numba"])
+@pytest.fixture(params=[reference.copy, NumbaBackend(ADAM).copy], ids=["torch", "numba"])
 def filled(request):
     return Filled(request.param)
 

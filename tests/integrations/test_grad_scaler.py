@@ -6,6 +6,7 @@ from torch.amp import GradScaler
 
 import optimgr
 from optimgr import OptimizerManager
+from tests.operations.support import OwnCode
 from tests.oracle import assert_same, assert_trained_alike, make_params, twins_of
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -16,6 +17,7 @@ OPTIMIZERS = {
     "fused SGD": lambda params: torch.optim.SGD(params, lr=0.1, momentum=0.9, fused=True),
     "fused Adagrad": lambda params: torch.optim.Adagrad(params, lr=0.1, fused=True),
     "NAdam": lambda params: torch.optim.NAdam(params, lr=0.1),
+    "own code": lambda params: OwnCode(params, lr=0.1),
 }
 
 

@@ -7,7 +7,7 @@ from torch import optim
 from optimgr import OptimgrError, OptimizerManager, part
 from optimgr._optimizers.known import rule_for
 from tests.kernels.only import kernels_only
-from tests.operations.support import refused
+from tests.operations.support import OwnCode, refused
 from tests.oracle import assert_trained_alike, give_gradients, make_params, train, twins_of
 from tests.regions.elementwise import OPTIMIZERS, TUNED
 
@@ -71,7 +71,7 @@ USES = {
 
 
 @pytest.mark.parametrize("left", [0, 64], ids=["freed", "shrunk"])
-@pytest.mark.parametrize("cls", [optim.Adam, optim.NAdam])
+@pytest.mark.parametrize("backend", ["auto", "torch"])
 @pytest.mark.parametrize(
     ("use", "freed"),
     [
@@ -82,11 +82,11 @@ USES = {
         ("snapshot", "state"),
     ],
 )
-def test_freed_storage_is_refused_and_can_be_filled_again(use, freed, cls, left):
-    if (use, freed, cls) == ("step", "state", optim.NAdam):
+def test_freed_storage_is_refused_and_can_be_filled_again(use, freed, backend, left):
+    if (use, freed, backend) == ("step", "state", "torch"):
         pytest.skip("torch's own code reads that state")
     p = torch.nn.Parameter(torch.ones(600, 8)[100:])  # So that a freed one's address is not 0.
-    manager = OptimizerManager(cls([p]))
+    manager = OptimizerManager(optim.NAdam([p]), backend=backend)
     train([(manager, [p])], 3)
     snapshot = manager.snapshot()
     part(p)[[1, 400]].sum().backward() if "part" in freed else give_gradients([p], seed=0)
@@ -104,7 +104,7 @@ def test_freed_storage_is_refused_and_can_be_filled_again(use, freed, cls, left)
     assert manager.state[p]["step"] == 3 + (use == "step")
 
 
-@pytest.mark.parametrize("cls", [optim.Adam, optim.NAdam])
+@pytest.mark.parametrize("cls", [optim.Adam, optim.NAdam, OwnCode])
 def test_state_that_shares_a_chunk_can_be_freed_and_filled_again(cls):
     params = make_params(*[(4,)] * 3)
     manager, stock = OptimizerManager(cls(params)), cls(twins := twins_of(params))
@@ -143,8 +143,9 @@ def test_a_negative_momentum_is_off_for_rmsprop_as_in_torch():
 
 
 @pytest.mark.parametrize("own", [{"lr_decay": "cosine"}, {"momentum": None}])
-def test_a_key_of_the_users_own_may_hold_anything(own):
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_a_key_of_the_users_own_may_hold_anything(own, backend):
     twins = twins_of(params := make_params((3,)))
-    manager = OptimizerManager(optim.Adamax([{"params": params, **own}]))
-    train([(manager, params), (optim.Adamax(twins), twins)], 2)
-    assert torch.equal(params[0], twins[0])
+    manager = OptimizerManager(optim.Adamax([{"params": params, **own}]), backend=backend)
+    train([(manager, params), (stock := optim.Adamax(twins), twins)], 2)
+    assert_trained_alike(manager, params, stock, twins, exact=backend == "torch")

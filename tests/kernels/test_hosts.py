@@ -2,20 +2,22 @@
 
 import functools
 import os
+import shutil
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import pytest
 import torch
 from torch import optim
 
 from optimgr import OptimizerManager
 from optimgr._kernels.cpu import backend, team
-from optimgr._native import objects, symbols
+from optimgr._native import compiler, objects, symbols
 from optimgr._table import layouts
 from optimgr._table.table import Slots
-from tests.operations.support import refused, run_python, threads
+from tests.operations.support import OwnCode, refused, run_python, threads
 from tests.oracle import assert_trained_alike, give_gradients, make_params, train, twins_of
 
 PRELUDE = """
@@ -85,11 +87,9 @@ assert stepped_by() == ["numba"]
     run_python("-c", PRELUDE + script)
 
 
-@pytest.mark.parametrize("fault", ["load", "cache"])
-def test_training_goes_on_with_one_warning_when_numba_cannot(fault, tmp_path):
-    script = f"""
-if {fault == "load"}:
-    sys.modules["numba"] = None
+def test_training_goes_on_with_one_warning_when_numba_cannot_load():
+    script = """
+sys.modules["numba"] = None
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     check()
@@ -103,12 +103,49 @@ assert ["numba" in str(warning.message) for warning in caught] == [True], caught
 assert stepped_by() == ["torch"]
 assert "numba" in manager.stats().backends[0].reason
 """
+    run_python("-c", PRELUDE + script)
+
+
+def test_kernels_compile_without_a_cache_where_none_can_be_written(tmp_path):
+    script = """
+from tests.kernels.only import kernels_only
+
+warnings.simplefilter("error")
+with kernels_only():
+    check()
+assert stepped_by() == ["numba"]
+"""
     (tmp_path / "file").touch()
     unwritable = {
         "NUMBA_CACHE_DIR": str(tmp_path / "file" / "cache"),
         "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
     }
     run_python("-c", PRELUDE + script, env=os.environ | unwritable)
+
+
+def doubled(number):
+    return 2 * number
+
+
+@pytest.mark.parametrize("fault", ["none", "full disk", "gone", "cut short", "empty"])
+def test_a_cache_that_fails_later_costs_only_a_compilation(fault, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    def misses():
+        compiled = compiler.kernel(doubled)
+        assert compiled(4) == 8
+        return sum(compiled.stats.cache_misses.values())
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(folder := tmp_path / "cache"))
+    if fault == "full disk":
+        monkeypatch.setattr(os, "replace", fail)
+    assert misses() == 1
+    for file in folder.rglob("*.nb?") if fault in ("cut short", "empty") else ():
+        file.write_bytes(file.read_bytes()[: 40 * (fault == "cut short")])
+    if fault == "gone":
+        shutil.rmtree(folder)
+    assert [misses(), misses()] == [fault != "none", fault == "full disk"]
 
 
 def test_state_that_is_packed_survives_a_later_failure_to_compile(monkeypatch):
@@ -118,7 +155,7 @@ def test_state_that_is_packed_survives_a_later_failure_to_compile(monkeypatch):
     def fail(*_, **__):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(backend, "prepare", fail)
+    monkeypatch.setattr(backend.NumbaBackend, "prepare", fail)
     params += make_params((3,), dtype=torch.float64)
     twins += twins_of(params[-1:])
     manager.add(params[-1])
@@ -198,7 +235,7 @@ print(int(manager.state[table]["step"]))
 def test_the_probe_checks_many_tensors_for_an_optimizer_without_a_kernel(choice):
     params = make_params(*[(2, 3)] * 1000)
     twins = twins_of(params)
-    manager, stock = OptimizerManager(optim.NAdam(params), backend=choice), optim.NAdam(twins)
+    manager, stock = OptimizerManager(OwnCode(params), backend=choice), optim.NAdam(twins)
     train([(manager, params), (stock, twins)], 2)
     assert_trained_alike(manager, params, stock, twins, exact=True)
     assert (manager._table.probe is None) == (choice == "torch")

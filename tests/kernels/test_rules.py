@@ -9,12 +9,24 @@ from torch import nn, optim
 from optimgr import OptimizerManager
 from optimgr._optimizers import known
 from tests.operations.support import threads
-from tests.oracle import assert_same, assert_trained_alike, make_params, twins_of
+from tests.oracle import (
+    TOLERANCES,
+    assert_same,
+    assert_trained_alike,
+    give_gradients,
+    make_params,
+    train,
+    twins_of,
+)
+from tests.regions.elementwise import SCALARS
 
 COMMON = {"lr": 0.01, "weight_decay": 0.1, "maximize": True}
 ADAM = {**COMMON, "betas": (0.8, 0.7), "eps": 0.01, "amsgrad": True}
 RMSPROP = {**COMMON, "alpha": 0.9, "eps": 0.01}
 ADAGRAD = {**COMMON, "lr": 0.02, "lr_decay": 0.1, "initial_accumulator_value": 0.5, "eps": 0.01}
+MOMENTS = {**COMMON, "betas": (0.8, 0.7), "eps": 0.01}
+NADAM = {**MOMENTS, "momentum_decay": 0.5}
+RPROP = {"lr": 0.02, "etas": (0.3, 1.7), "step_sizes": (0.004, 0.05), "maximize": True}
 
 # Every option differs from its default, and matters.
 FULL = {
@@ -25,6 +37,17 @@ FULL = {
     "AdamW": (optim.AdamW, ADAM),
     "Adagrad": (optim.Adagrad, ADAGRAD),
     "RMSprop": (optim.RMSprop, {**RMSPROP, "lr": 0.002, "momentum": 0.5, "centered": True}),
+    "Adamax": (optim.Adamax, MOMENTS),
+    "NAdam": (optim.NAdam, NADAM),
+    "NAdam decoupled": (optim.NAdam, {**NADAM, "decoupled_weight_decay": True}),
+    "RAdam": (optim.RAdam, {**MOMENTS, "betas": (0.8, 0.9)}),
+    "RAdam decoupled": (
+        optim.RAdam,
+        {**MOMENTS, "betas": (0.8, 0.9), "decoupled_weight_decay": True},
+    ),
+    "Adadelta": (optim.Adadelta, {**COMMON, "lr": 0.5, "rho": 0.7, "eps": 0.01}),
+    "ASGD": (optim.ASGD, {**COMMON, "lr": 0.05, "lambd": 0.3, "alpha": 0.5, "t0": 3}),
+    "Rprop": (optim.Rprop, RPROP),
 }
 CASES = {
     **FULL,
@@ -32,6 +55,12 @@ CASES = {
     "Adam plain": (optim.Adam, {}),
     "Adam without memory": (optim.Adam, {"betas": (0.0, 0.0)}),
     "Adagrad plain": (optim.Adagrad, {}),
+    "Adamax plain": (optim.Adamax, {}),
+    "NAdam plain": (optim.NAdam, {}),
+    "RAdam plain": (optim.RAdam, {}),
+    "Adadelta plain": (optim.Adadelta, {}),
+    "ASGD plain": (optim.ASGD, {}),
+    "Rprop plain": (optim.Rprop, {}),
     "RMSprop plain": (optim.RMSprop, {"lr": 0.001}),
     "RMSprop momentum": (optim.RMSprop, {"lr": 0.001, "momentum": 0.5}),
     "RMSprop centered": (optim.RMSprop, {"lr": 0.001, "centered": True}),
@@ -78,17 +107,74 @@ def test_values_and_state_are_stock(cls, options, dtype):
     compare(cls, options, make_params(*SHAPES, dtype=dtype))
 
 
+@pytest.mark.parametrize(("cls", "options"), CASES.values(), ids=CASES)
+def test_bfloat16_is_stepped_in_float32_and_rounded_once(cls, options):
+    """Stock in bfloat16 rounds after each operation, and strays further than the tolerance."""
+    params = make_params(*SHAPES, dtype=torch.bfloat16)
+    twins = [nn.Parameter(p.detach().float()) for p in params]
+    manager, stock = OptimizerManager(cls(params, **options)), cls(twins, **options)
+    for step in range(8):
+        give_gradients(params, seed=step)
+        for p, twin in zip(params, twins, strict=True):
+            twin.grad = p.grad.float()
+        with threads(2):
+            manager.step()
+        stock.step(), manager.zero_grad()
+        for p, twin in zip(params, twins, strict=True):
+            ours, theirs = ({"": t.data, **o.state[t]} for o, t in ((manager, p), (stock, twin)))
+            assert ours.keys() == theirs.keys()
+            for key, value in ours.items():
+                assert value.dtype is (torch.float32 if key in SCALARS else torch.bfloat16)
+                assert_same(value, theirs[key].to(value.dtype))
+                if cls is not optim.Rprop:  # It rounds its `etas` too, as torch does.
+                    error = (value - theirs[key]).abs() - TOLERANCES[torch.float32][1]
+                    assert (
+                        error <= theirs[key].abs() * (2**-8 + TOLERANCES[torch.float32][0])
+                    ).all()
+                theirs[key].copy_(value)
+
+
+def test_the_step_sizes_of_rprop_in_bfloat16_are_stock_bit_for_bit():
+    twins = twins_of(params := make_params(*SHAPES[:-2], dtype=torch.bfloat16))
+    manager = run(OptimizerManager(optim.Rprop(params)), params)
+    stock = run(optim.Rprop(twins), twins)
+    assert_same([manager.state[p] for p in params], [stock.state[p] for p in twins], exact=True)
+
+
+@pytest.mark.parametrize("cls", [optim.NAdam, optim.ASGD, optim.Rprop])
+@pytest.mark.parametrize("default", [torch.float32, torch.float64], ids=str)
+def test_scalars_and_first_rates_follow_a_changing_rate_through_every_form(cls, default):
+    """They are packed, looked at, saved and loaded, in the dtype that torch gives them."""
+    params = make_params((3,), (150_001,), (5,), (2, 2), dtype=torch.float64)
+    twins = twins_of(params)
+    torch.set_default_dtype(default)
+    try:
+        manager, stock = OptimizerManager(cls(params)), cls(twins)
+        for step in range(9):
+            manager.param_groups[0]["lr"] = stock.param_groups[0]["lr"] = 0.1 * 0.8**step
+            train([(manager, params[: step + 1]), (stock, twins[: step + 1])], 1, seed=step)
+            if step == 2:
+                assert_trained_alike(manager, params, stock, twins)
+                manager.compact()
+            elif step in (4, 6):
+                manager.load_state_dict(manager.state_dict())
+        assert_trained_alike(manager, params, stock, twins)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @full_cases
 def test_a_kernel_that_ignored_any_one_option_would_fail(cls, options):
     def values(options):
         params = make_params(*SHAPES[:-2])
-        run(cls(params, **options), params)
-        return params
+        stock = run(cls(params, **options), params)
+        return params, [stock.state[p].get("ax", 0) for p in params]  # All that `t0` changes.
 
     expected, defaults = values(options), cls(make_params((1,))).defaults
     changes = [{key: defaults[key]} for key in options]
-    if "betas" in options:
-        changes += [{"betas": (0.9, 0.7)}, {"betas": (0.8, 0.999)}]
+    for key in options.keys() & {"betas", "etas", "step_sizes"}:
+        (first, second), usual = options[key], defaults[key]
+        changes += [{key: (usual[0], second)}, {key: (first, usual[1])}]
     for change in changes:
         if change == {"momentum": 0}:
             change |= {"nesterov": False} if "nesterov" in options else {}
@@ -149,4 +235,10 @@ def test_a_step_writes_nothing_beside_a_parameter():
 
 def test_no_two_kernels_have_one_record_since_it_selects_the_arithmetic():
     kernels = {rule.kernel for rule in known._RULES.values()} - {None}
-    assert len({kernel.record for kernel in kernels}) == len(kernels) >= 4
+    assert len({kernel.record for kernel in kernels}) == len(kernels) == 11
+
+
+def test_no_record_extends_another_since_numba_would_take_it_for_that_one():
+    kernels = {rule.kernel for rule in known._RULES.values()} - {None}
+    for one, other in itertools.permutations(kernels, 2):
+        assert not one.record.fields.items() <= other.record.fields.items()

@@ -12,10 +12,17 @@ import pytest
 import torch
 from torch import nn, optim
 
-from optimgr import OptimgrError, OptimizerManager
+from optimgr import OptimgrError, OptimizerManager, register_optimizer
 from tests.oracle import assert_same, give_gradients
 
 ROOT = Path(__file__).parents[2]
+
+
+class OwnCode(optim.NAdam):
+    """A subclass has no kernel, so its own code steps it and its state is never packed."""
+
+
+register_optimizer(OwnCode, elementwise=True)
 
 # Each has options under which zero-filled state differs from fresh state.
 OPTIMIZERS = {
@@ -30,7 +37,9 @@ OPTIMIZERS = {
 }
 every_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 packed_and_not = pytest.mark.parametrize(
-    "make", [OPTIMIZERS["AdamW"], OPTIMIZERS["NAdam"]], ids=["AdamW", "NAdam"]
+    "make",
+    [OPTIMIZERS["AdamW"], OPTIMIZERS["NAdam"], partial(OwnCode, lr=0.01)],
+    ids=["AdamW", "NAdam", "own code"],
 )
 tracked_and_not = pytest.mark.parametrize("track", [False, True], ids=["searched", "tracked"])
 

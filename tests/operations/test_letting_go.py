@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 from optimgr import OptimgrError, OptimizerManager
-from tests.operations.support import Net, fit
+from tests.operations.support import Net, OwnCode, fit
 from tests.oracle import make_params
 
 
@@ -37,7 +37,7 @@ def test_a_held_layer_without_parameters_goes_with_the_module_around_it(verb):
 
 
 @pytest.mark.parametrize("on_manager", [False, True], ids=["on the optimizer", "on the manager"])
-@pytest.mark.parametrize("cls", [optim.Adam, optim.NAdam])
+@pytest.mark.parametrize("cls", [optim.Adam, optim.NAdam, OwnCode])
 def test_dropping_everything_frees_the_weights_without_the_collector(cls, on_manager):
     def run():
         model = Net()

@@ -9,7 +9,7 @@ from torch import nn, optim
 
 from optimgr import OptimizerManager
 from tests.kernels.only import kernels_only
-from tests.operations.support import ids, managed_net, packed_and_not
+from tests.operations.support import OwnCode, ids, managed_net, packed_and_not
 from tests.oracle import make_params, train
 
 
@@ -45,13 +45,13 @@ def test_stats_count_tensors_and_the_bytes_of_their_state(make):
 @pytest.mark.parametrize(
     ("make", "backend", "expected", "why"),
     [
-        (optim.AdamW, "auto", {"numba": 2, "torch": 1}, "bfloat16"),
+        (optim.AdamW, "auto", {"numba": 2, "torch": 1}, "float16"),
         (optim.AdamW, "torch", {"torch": 3}, "backend"),
-        (optim.NAdam, "auto", {"torch": 3}, "NAdam"),
+        (OwnCode, "auto", {"torch": 3}, "OwnCode"),
     ],
 )
 def test_stats_say_which_backend_steps_what_and_why(make, backend, expected, why):
-    params = make_params((2,), (3,)) + make_params((2,), dtype=torch.bfloat16)
+    params = make_params((2,), (3,)) + make_params((2,), dtype=torch.float16)
     shares = OptimizerManager(make(params), backend=backend).stats().backends
     assert {share.backend: share.tensors for share in shares} == expected
     assert why in next(share.reason for share in shares if share.backend == "torch")
@@ -81,7 +81,8 @@ def test_summary_and_repr_stay_short():
     [
         (optim.Adam, False, None),
         (optim.Adam, True, "not contiguous"),
-        (optim.NAdam, False, "NAdam"),
+        (optim.NAdam, False, None),
+        (OwnCode, False, "OwnCode"),
     ],
 )
 def test_stats_say_when_regions_take_the_slow_route(make, transposed, why):

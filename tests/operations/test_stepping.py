@@ -186,15 +186,15 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("make", [optim.AdamW, optim.Adamax])
+@pytest.mark.parametrize(("make", "backend"), [(optim.AdamW, "auto"), (optim.Adamax, "torch")])
 @pytest.mark.parametrize("stepper", ["manager", "tracked", "optimizer"])
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_state_follows_a_parameter_that_moves(make, stepper, change):
+def test_state_follows_a_parameter_that_moves(make, backend, stepper, change):
     model = nn.Conv2d(3, 4, 2)
     twin = copy.deepcopy(model)
     params, twins = list(model.parameters()), list(twin.parameters())
     optimizer, stock = make(params), make(twins)
-    manager = OptimizerManager(optimizer, model, track_grads=stepper == "tracked")
+    manager = OptimizerManager(optimizer, model, track_grads=stepper == "tracked", backend=backend)
     train([(manager, params), (stock, twins)], 3)
     twin.load_state_dict(model.state_dict())
     stock.load_state_dict(copy.deepcopy(optimizer.state_dict()))
@@ -209,9 +209,8 @@ def test_state_follows_a_parameter_that_moves(make, stepper, change):
 
 
 @packed_and_not
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_dtype_without_a_kernel_is_stepped_by_torch_beside_the_others(make, dtype):
-    params = [*make_params((5,), dtype=dtype), *make_params((5,))]
+def test_a_dtype_without_a_kernel_is_stepped_by_torch_beside_the_others(make):
+    params = [*make_params((5,), dtype=torch.float16), *make_params((5,))]
     twins = twins_of(params)
     manager, stock = OptimizerManager(make(params, eps=1e-3)), make(twins, eps=1e-3)
     train([(manager, params), (stock, twins)], 4)

@@ -85,7 +85,7 @@ def test_the_optimizer_loads_its_own_live_state_dict(make):
 @packed_and_not
 @pytest.mark.parametrize("stepper", ["manager", "optimizer"])
 def test_every_step_hook_fires_once_per_step(make, stepper):
-    params, calls = make_params((3,)) + make_params((3,), dtype=torch.bfloat16), Counter()
+    params, calls = make_params((3,)) + make_params((3,), dtype=torch.float16), Counter()
     optimizer = make(params)
     optimizer.register_step_pre_hook(lambda *_: calls.update(["before wrapping"]))
     manager = OptimizerManager(optimizer)

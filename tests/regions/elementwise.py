@@ -22,7 +22,7 @@ OPTIMIZERS = {
     "Rprop": (optim.Rprop, {"lr": 0.05}),
     "ASGD": (optim.ASGD, {"lr": 0.05, "lambd": 0.1, "t0": 1}),
 }
-TUNED = ["SGD", "Adam", "AdamW", "Adagrad", "RMSprop"]
+TUNED = list(OPTIMIZERS)  # Those that have kernels.
 SCALARS = ("step", "mu_product", "eta", "mu")
 
 

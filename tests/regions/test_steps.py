@@ -53,7 +53,7 @@ def step(manager, p, oracle, indices, seed=0, ignored=None, **overrides):
         touched &= ~oracle.mask(ignored)
     before = p.detach().clone()
     manager.param_groups[0].update(overrides)
-    with kernels_only(manager._store.backends.enabled and p.is_contiguous() and p.itemsize > 2):
+    with kernels_only(manager._store.backends.enabled and p.is_contiguous()):
         manager.step()
     manager.zero_grad()
     oracle.step(gradient, touched, **overrides)
@@ -156,8 +156,9 @@ LOOKUPS = [[0, 2, 2], [1], [2, 4, 0], [3, 3], [0, 1, 2, 3, 4]]
 
 
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "RMSprop", "NAdam", "Rprop"])
-def test_a_sparse_gradient_is_a_step_on_its_rows(name):
-    manager, p, oracle = build(name, shape=(5, 3))
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_a_sparse_gradient_is_a_step_on_its_rows(name, backend):
+    manager, p, oracle = build(name, backend, shape=(5, 3))
     for rows in LOOKUPS:
         oracle.step(sparse_step(manager, p, rows), oracle.mask(rows))
         oracle.check(manager, p)
@@ -167,13 +168,15 @@ def test_a_sparse_gradient_is_a_step_on_its_rows(name):
     ("cls", "options"),
     [(optim.SGD, {"momentum": 0.9}), (optim.Adagrad, {"lr_decay": 0.1}), (optim.SparseAdam, {})],
 )
-def test_sparse_gradients_are_stock_until_a_region_call(cls, options):
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_sparse_gradients_are_stock_until_a_region_call(cls, options, backend):
     (p,) = params = make_params((5, 3), dtype=torch.float64)
     (twin,) = twins = twins_of(params)
-    manager, stock = OptimizerManager(cls(params, **options)), cls(twins, **options)
+    manager = OptimizerManager(cls(params, **options), backend=backend)
+    stock = cls(twins, **options)
     for rows in LOOKUPS[:3]:
         sparse_step(manager, p, rows), sparse_step(stock, twin, rows)
-        assert_same(p, twin, exact=True)
+        assert_same(p, twin, exact=backend == "torch")
     manager.reset_state(p, index=S(None))
     # SparseAdam takes no dense gradient, so each row's own optimizer gets a sparse one.
     rows = [nn.Parameter(row[None].clone()) for row in p.detach()]
@@ -272,8 +275,9 @@ def test_deleting_state_forgets_the_clocks():
     step(manager, p, oracle, [[1, 2]])
 
 
-def test_snapshots_carry_clocks():
-    manager, p, oracle = build("NAdam")
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_snapshots_carry_clocks(backend):
+    manager, p, oracle = build("NAdam", backend)
     step(manager, p, oracle, [[0, 1]])
     snapshot = manager.snapshot()
     for _ in range(2):
@@ -388,8 +392,9 @@ def test_clocks_survive_a_new_dict_of_the_same_tensors_and_their_loss_is_told():
 
 
 @pytest.mark.parametrize("name", ["Adam", "NAdam"])
-def test_verbs_in_inference_mode_leave_state_that_trains(name):
-    manager, p, oracle = build(name)
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_verbs_in_inference_mode_leave_state_that_trains(name, backend):
+    manager, p, oracle = build(name, backend)
     p.sum().backward()
     manager.step(), manager.zero_grad()
     oracle.step(torch.ones_like(p), oracle.mask(...))

@@ -11,7 +11,7 @@ import torch
 from torch import optim
 
 from optimgr import OptimizerManager
-from tests.operations.support import ids, refused
+from tests.operations.support import OwnCode, ids, refused
 from tests.oracle import (
     assert_same,
     assert_trained_alike,
@@ -152,7 +152,7 @@ every_alias = pytest.mark.parametrize(("take", "read"), ALIASES.values(), ids=AL
 
 
 @every_alias
-@pytest.mark.parametrize("make", [optim.AdamW, optim.NAdam])
+@pytest.mark.parametrize("make", [optim.AdamW, optim.NAdam, OwnCode])
 def test_a_held_alias_stays_live_across_steps_and_compaction(take, read, make):
     pair = Pair(make, count=40)
     ours, theirs = take(pair.manager.state[pair.params[31]]), take(pair.stock.state[pair.twins[31]])
