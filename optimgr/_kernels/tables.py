@@ -83,6 +83,7 @@ class Touch(NamedTuple):
     frozen: Tensor | None
     grids: Sequence[Tensor]  # Each cell's int32 count and its scalars, which the step advances ...
     clock: Clock  # ... or, without them, what all share.
+    by_column: bool = False  # Whether the grids are of one row and stand for all. All is touched.
 
 
 @functools.lru_cache(1024)

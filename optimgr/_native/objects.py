@@ -1,6 +1,6 @@
 """Python lists and tensors, read by compiled code that holds the GIL. Objects are passed as ids.
 
-Three C calls for each tensor answer what would take eight attribute look-ups in Python. Nothing
+Four C calls for each tensor answer what would take eight attribute look-ups in Python. Nothing
 here may run unless `ARE_READABLE`.
 """
 
@@ -37,6 +37,7 @@ _call = types.ExternalFunction("PyObject_CallOneArg", _word(_word, _word))
 release = types.ExternalFunction("Py_DecRef", types.void(_word))
 
 _HEADER = object.__basicsize__ // 8  # Words. The last is the type; a list's size and items follow.
+_STRIDED = np.int32(0)  # The code of that layout.
 _BODY_WORDS = 8  # The pointers in a tensor's C++ object come early.
 
 
@@ -76,6 +77,12 @@ def gradient_of(tensor: Any, python: Any) -> Any:
 def describe(tensor: Any, python: Any, found: Any) -> Any:
     """Write a DLTensor to the first six words at `found`, if it is a plain tensor that has one."""
     if not _is_plain(tensor, python):
+        return False
+    # torch refuses a sparse tensor with a C++ exception, which takes most of a millisecond.
+    if python.layout and (
+        call_c(python.layout, tensor + 8 * python.to_body, found)
+        or pointer(found, _STRIDED)[0] != _STRIDED
+    ):
         return False
     if call_c(python.describe, tensor, found) != 0:
         _clear_error()

@@ -24,9 +24,9 @@ def dlpack_describer() -> int:
 
 
 def storage_readers() -> dict[str, int]:
-    """The functions of torch's stable C interface that tell how much memory a tensor has."""
+    """The functions of torch's stable C interface that tell what memory a tensor has."""
     library = next(Path(torch.__file__).with_name("lib").glob("*torch_cpu.[sd]*"), "")
-    names = ("storage_size", "storage_offset")
+    names = ("storage_size", "storage_offset", "layout")
     return {name: library and _function(str(library), f"aoti_torch_get_{name}") for name in names}  # type: ignore[misc]
 
 

@@ -8,5 +8,5 @@ from optimgr._regions.gradient import (
     pieces_of,
     sparse_piece,
 )
-from optimgr._regions.indexing import Index, pick, positions_along, region_of
+from optimgr._regions.indexing import Index, columns_of, pick, positions_along, region_of
 from optimgr._regions.merging import joined, merged, outside, union, within

@@ -49,6 +49,17 @@ def region_of(index: Index, shape: torch.Size, device: torch.device) -> Region:
     return pick(index, shape, device)[0]
 
 
+def columns_of(index: Index, shape: torch.Size, device: torch.device) -> Region | None:
+    """What it picks within a row, if it picks the same from every row, and not all."""
+    if not (isinstance(index, tuple) and index and isinstance(index[0], slice | EllipsisType)):
+        return None
+    first, *rest = [item for item in _by_dimension(index, shape, device) if item is not None] or [0]
+    if not (isinstance(first, range) and len(first) == shape[0] > 0):
+        return None
+    items = (slice(x.start, x.stop, x.step) if isinstance(x, range) else x for x in rest)
+    return region if (region := pick(tuple(items), shape[1:], device)[0]).depth else None
+
+
 def positions_along(index: Any, size: int, device: torch.device) -> Tensor:
     """The positions that a mask, indices or a slice pick out of `size`, in order."""
     region, shape = pick((index,), torch.Size([size]), device)

@@ -4,7 +4,7 @@ A *grid* of depth `d` has the shape of the tensor's first `d` dimensions, and ea
 stands for all elements below it. Depth 0 is the whole tensor, depth 1 its rows.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -32,6 +32,10 @@ class Clocks:
     # theirs. This has that grid, and the clocks at which the cells inside it stand.
     resting: "tuple[Tensor, Clocks] | None" = None
     uneven_outside: Tensor | None = None  # A frozen grid for which that is known not to hold.
+    # While all rows are alike, as after columns were reset, this is their number. The grids are
+    # then those of one row, without the first dimension.
+    rows: int = 0
+    rows_differ: bool = False  # Whether that is known not to hold.
 
     @classmethod
     def of(cls, entry: Entry, tensor: Tensor, rule: Rule) -> "Clocks":
@@ -56,6 +60,11 @@ class Clocks:
     def copy(self, device: torch.device | str | None = None) -> "Clocks":
         """The grids alone, attached to no entry."""
         return Clocks(cloned(self.ticks, device), cloned(self.scalars, device))
+
+    def reopened(self) -> "Clocks":
+        """With the same grids, to which more can be added."""
+        known = self.resting, self.uneven_outside, self.rows, self.rows_differ
+        return Clocks(self.ticks, dict(self.scalars), {}, {}, *known)
 
     def attach(self, entry: Entry) -> None:
         """Take what `entry` holds now as what was shown."""
@@ -96,8 +105,21 @@ class Clocks:
         scalars = {k: joined(v, stand.get(k, none).to(v.dtype)) for k, v in self.scalars.items()}
         return Clocks(joined(self.ticks, resting.ticks), scalars)
 
+    def by_column(self) -> "Clocks | None":
+        """A copy that has one row for all, if they are alike."""
+        if not all(grid.ndim > 1 and grid.equal(grid[0].expand_as(grid)) for grid in self.grids):
+            return None
+        return attrs.evolve(self._each(lambda grid: grid[0]), rows=len(self.ticks))
+
+    @torch.inference_mode(False)
+    def _each(self, view: Callable[[Tensor], Tensor]) -> "Clocks":
+        ticks, *scalars = (view(g).clone(memory_format=torch.contiguous_format) for g in self.grids)
+        return Clocks(ticks, dict(zip(self.scalars, scalars, strict=True)))
+
     def by_cell(self) -> "Clocks":
-        """Itself, or a copy in which none is resting."""
+        """Itself, or a copy in which none is resting and each row has its own."""
+        if self.rows:
+            return self._each(lambda grid: grid.expand(self.rows, *grid.shape))
         return self._spelt_out(*self.resting) if self.resting else self
 
     def take_assignments(self) -> None:

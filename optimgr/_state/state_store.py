@@ -30,6 +30,7 @@ from optimgr._state.param_state import ParamState, Pending
 from optimgr._table import ParamTable
 
 _PACKED_AT_ONCE = 4096  # Entries are let go batch by batch, so state is never held twice.
+_LONG_ROW = 512  # Elements. Threads share out columns, so shorter rows would not keep two busy.
 
 
 class StateStore:
@@ -179,7 +180,7 @@ class StateStore:
         """One clock for all that is not `frozen`, for `set_clocks` to take back, if one will do."""
         held = self._held(slot)
         if held and held.resting and held.resting[0] is frozen:
-            return attrs.evolve(held, scalars=dict(held.scalars))
+            return held.reopened()
         if held and held.uneven_outside is frozen:
             return None
         before = held or Clocks.of(self.entry(slot), self.table.tensors[slot], self.table.rule)
@@ -187,14 +188,23 @@ class StateStore:
             before.uneven_outside = frozen
         return split
 
+    def open_columns(self, slot: int, depth: int = 0) -> Clocks | None:
+        """Clocks of one row for all, at least `depth` deep within it, if they will do."""
+        held, tensor = self._held(slot), self.table.tensors[slot]
+        if tensor.shape[1:].numel() < _LONG_ROW or (held and (held.resting or held.rows_differ)):
+            return None
+        if held is None:
+            before = Clocks.of(self.loosened(slot), tensor, self.table.rule) if depth else None
+        elif (before := held if held.rows else held.by_column()) is None:
+            held.rows_differ = True
+        return before and attrs.evolve(before.deepened(tensor.shape[1:], depth), rows=len(tensor))
+
     def open_cells(self, slot: int, depth: int) -> tuple[Entry, Clocks]:
         """The live entry, and clocks at least `depth` deep, for `set_clocks` to take back."""
         tensor, entry = self.table.tensors[slot], self.loosened(slot)
         before = self.clocks(slot) or Clocks.of(entry, tensor, self.table.rule)
         if depth <= before.ticks.ndim:
-            return entry, Clocks(
-                before.ticks, dict(before.scalars), uneven_outside=before.uneven_outside
-            )
+            return entry, before.reopened()
         clocks = before.deepened(tensor.shape, depth)
         for large in filter(is_one_stretch, (tensor, clocks.ticks, *tensors_in(entry))):
             move_to_huge_pages(large)
@@ -202,11 +212,15 @@ class StateStore:
 
     @torch.no_grad()
     def restart_cells(self, slot: int, region: Region, clocks: Clocks, is_oldest: bool) -> None:
-        """Make a region's state as newly built. Unless it `is_oldest`, no other cell is read."""
+        """Make a region's state as newly built. Unless it `is_oldest`, no other cell is read.
+
+        With clocks by column, it is a region of one row, and stands for that of each.
+        """
         rule, group, entry = self.table.rule, self.table.options_of(slot), self.entry(slot)
         for key, value in entry.items():
-            if rule.is_plane(key, value, region.shape):
-                region.write(value, rule.fresh_value(key, group, value.dtype))
+            if rule.is_plane(key, value, self.table.tensors[slot].shape):
+                plane = value.movedim(0, -1) if clocks.rows else value
+                region.write(plane, rule.fresh_value(key, group, value.dtype))
         for grid in clocks.grids:
             region.write(grid, 0)
         if is_oldest and not clocks.recount(entry):

@@ -63,22 +63,27 @@ class Launches:
         store, rule, clocks = self._store, self._rule, None
         entry, change = store.loosened(slot), binding.lacking(store, slot, needed)
         state = entry | change
-        if given.is_whole and given.frozen is not None:
-            clocks = store.open_unfrozen(slot, given.frozen)
+        if given.is_whole:
+            is_masked = given.frozen is not None
+            clocks = (
+                store.open_unfrozen(slot, given.frozen) if is_masked else store.open_columns(slot)
+            )
         if clocks is None and not as_stock and (depth or store.has_clocks(slot)):
             clocks = store.open_cells(slot, depth)[1]
         planes, grids = [state.get(plane.key) for plane in rule.planes], []
         wide = any(binding.is_wide(state[name]) for name in rule.scalar_keys)
         if clocks is None:
+            by_column = False
             count = binding.steps_in(entry) if rule.counts_steps else rule.steps_taken(entry)
             clock = Clock(count, [float(state[name]) for name in rule.scalar_keys], wide)
         else:
             grids = [clocks.ticks, *(_grid(clocks, name, wide) for name in rule.scalar_keys)]
-            clock, depth = Clock(wide=wide), max(depth, clocks.ticks.ndim)
+            by_column = clocks.rows > 0
+            clock, depth = Clock(wide=wide), max(depth, clocks.ticks.ndim + by_column)
             if not clocks.ticks.ndim:
                 count, scalars, grids = int(grids[0]), list(map(float, grids[1:])), []
                 clock = Clock(count, scalars, wide, fresh=count == 0)
-        touch = Touch(tensor, key, planes, depth, *where, grids, clock)
+        touch = Touch(tensor, key, planes, depth, *where, grids, clock, by_column)
         return self._drafts[lane].append(_Draft(touch, slot, entry, change, clocks))
 
     def plan(self) -> Iterator[Callable[[], None]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from optimgr._edit import Edit
 from optimgr._errors import ConflictError, InvalidValueError, OptimgrError, check_choice
 from optimgr._kernels.layout import Layout, require_memory
-from optimgr._regions import Index, Region, deepened, region_of
+from optimgr._regions import Index, Region, columns_of, deepened, region_of
 from optimgr._state import StateStore, conform
 from optimgr._table import ParamTable
 from optimgr._verbs import targets
@@ -60,9 +60,18 @@ def thaw(edit: Edit, table: ParamTable, tensors: list[Tensor], index: Index, *, 
 def reset_state(
     edit: Edit, table: ParamTable, store: StateStore, target: Any, index: Index
 ) -> None:
-    for slot, region in (regions := _named(table, store, target, index)).items():
-        if all(region.extent) and store.peek(slot):
-            entry, clocks = store.open_cells(slot, region.depth)
+    slots = targets.slots_named(table, target)
+    conform(store, slots, tensors := table.tensors_at(slots), values=False)
+    for slot, tensor in zip(slots.tolist(), tensors, strict=True):
+        with blaming(table, tensor):
+            region, clocks = columns_of(index, tensor.shape, tensor.device), None
+        if region is not None and store.peek(slot):
+            check_supported(table, tensor, region.depth + 1)
+            clocks = store.open_columns(slot, region.depth)
+        if region is None or clocks is None:
+            region = _region(table, tensor, index)
+        if all(region.extent) and (entry := store.peek(slot)):
+            entry, clocks = (entry, clocks) if clocks else store.open_cells(slot, region.depth)
             held = {key: value for key, value in entry.items() if isinstance(value, Tensor)}
             for value in held.values():
                 require_memory(value)
@@ -70,7 +79,7 @@ def reset_state(
             edit.then(store.amend, slot, {k: v.to_dense() for k, v in held.items() if v.is_sparse})
             is_oldest = int(region.read(clocks.ticks).max()) >= int(entry.get("step", 0))
             edit.then(store.restart_cells, slot, region, clocks, is_oldest)
-    edit.then(table.mark_regional, list(regions))
+    edit.then(table.mark_regional, slots)
 
 
 def check_supported(table: ParamTable, tensor: Tensor, depth: int) -> None:

@@ -14,6 +14,7 @@ from optimgr._bench.agreement import Comparison, Touch, summed, train_apart, tra
 from optimgr._bench.optimizers import managed, most_specialised, stock
 from optimgr._bench.settings import Settings, Stream, flatten
 from optimgr._bench.workload import Contender, Entry, Memory, Workload, ours
+from optimgr._native.tensors import sparse_entries
 
 _TABLES, _HIDDEN = 26, 64
 _SAMPLED_ROWS = 16  # In each table.
@@ -71,7 +72,8 @@ class ManagedRecommender(Recommender):
             for sample, touches, grad in zip(
                 self.samples, self.touches, self.gradients, strict=False
             ):
-                touches.append(summed(sample, grad._indices()[0], grad._values()))
+                (rows,), values = sparse_entries(grad)
+                touches.append(summed(sample, rows, values))
             self.seen.append(flatten(self.gradients[_TABLES:]))
 
     def prepare(self) -> None:

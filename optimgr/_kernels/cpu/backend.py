@@ -28,6 +28,8 @@ class _Desks(threading.local):
 
     def take(self, threads: int, groups: int) -> tuple[int, int, int]:
         """The address of the first, their size, and a number for the first group."""
+        if self.serial + groups >= 1 << 31:
+            self.memory[:], self.serial = 0, 1
         if self.memory.nbytes < threads * DESK_BYTES + 64:
             self.memory = np.zeros(threads * DESK_BYTES // 8 + 8, np.int64)
             self.address = self.memory.ctypes.data + -self.memory.ctypes.data % 64
@@ -69,7 +71,8 @@ class NumbaBackend:
     def plan(
         self, touches: Sequence[Touch], options: Options, lane: Lane
     ) -> Callable[[], Sequence[Reached]]:
-        jobs, (fork, threads) = Jobs(touches, self._rule.counts_steps), crew()
+        fork, threads = crew()
+        jobs = Jobs(touches, self._rule.counts_steps, threads)
         order, starts = np.empty(jobs.entries, np.int64), np.zeros(jobs.buckets, np.int64)
         if jobs.entries and (wrong := self._sort(jobs.records, order, starts)) >= 0:
             raise OutOfRange(wrong)

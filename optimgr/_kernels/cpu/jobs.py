@@ -7,21 +7,22 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from optimgr._kernels.cpu.loops import TABLE_BYTES
-from optimgr._kernels.tables import Ranges, Touch
+from optimgr._kernels.cpu.loops import KEPT_BYTES, TABLE_BYTES
+from optimgr._kernels.tables import Ranges, Touch, cell_sizes
 
 T = TypeVar("T")
 
 SLAB = 1 << 15  # Numbers at most. Their sums and flags stay in the second-level cache.
+_COLUMNS = 2048  # The same where a slab is some columns, of all rows.
 # A thread's own memory, its desk, starts with its table by age. Sums and flags are left at zero.
 SUMS = TABLE_BYTES
 FLAGS = SUMS + 8 * SLAB
 RUNS = FLAGS + SLAB + 64
 PICKED = RUNS + 3 * SLAB + 64
-DESK_BYTES = PICKED + SLAB
+FACTORS = PICKED + SLAB
+DESK_BYTES = FACTORS + KEPT_BYTES * _COLUMNS
 
 # A window has the address of its values, its first and last offsets, and the length of a line.
 # A count and a stride follow for each dimension along which lines repeat.
@@ -29,6 +30,7 @@ WINDOW_FIELDS = 4
 
 _FIELDS = [
     "group total unit values plane0 plane1 plane2 dense",  # `unit` numbers make a cell.
+    "repeats",  # So many stretches of `total` numbers have the same clocks.
     "allowed allowed_repeat frozen frozen_repeat",
     "ticks grid0 grid1 new_ticks new_grid0 new_grid1",  # Where clocks are read, and written.
     "most_ticks wide fresh",
@@ -46,20 +48,24 @@ _NO_CLOCKS = (0,) * 6
 class Jobs:
     """The tables of one launch. `work` is about how many numbers it steps."""
 
-    def __init__(self, touches: Sequence[Touch], counts_steps: bool) -> None:
+    def __init__(self, touches: Sequence[Touch], counts_steps: bool, threads: int) -> None:
         self.entries = self.buckets = self.slabs = self.work = 0
         self._most_ticks = 2**31 - 1 if counts_steps else 1
-        self._windows: list[int] = []
+        self._threads, self._windows = threads, list[int]()
         self._kept: list[object] = [touches]
         self.records = np.frombuffer(bytearray().join(map(self._record, touches)), JOB)
         self.windows = np.array(self._windows, np.int64)
 
     def _record(self, touch: Touch) -> bytes:
         tensor, index, depth = touch.tensor, touch.index, touch.depth
-        shape, reals = tensor.shape, 2 if tensor.is_complex() else 1
-        sizes = _sizes(shape, reals)
+        shape, repeats, most = tensor.shape, 1, SLAB
+        sizes = cell_sizes(shape, tensor.is_complex())
+        if touch.by_column:
+            sizes, depth, repeats = sizes[1:], depth - 1, shape[0]
+            most = min(max(sizes[0] // self._threads, _COLUMNS // 8), _COLUMNS)
+            self.work += sizes[0] * (repeats - 1)
         total, unit, row = sizes[0], sizes[depth], sizes[depth if index is None else index.depth]
-        shift, bucket, slab, parts = _cuts(unit, row)
+        shift, bucket, slab, parts = _cuts(unit, row, most)
         buckets = 0 if index is None else -(-total // bucket)
         if index is None:
             listed, (*windows, low, high) = (0, 0, 0, row, 0), self._list(touch, sizes)
@@ -79,6 +85,7 @@ class Jobs:
         record = _pack(
             *(touch.group, total, unit, tensor.data_ptr(), *planes, *[0] * (3 - len(planes))),
             0 if touch.dense is None else touch.dense.data_ptr(),
+            repeats,
             *_mask(touch.allowed, sizes, unit),
             *_mask(touch.frozen, sizes, unit),
             *(self._clocks(touch.grids, unit) if touch.grids else _NO_CLOCKS),
@@ -113,15 +120,9 @@ class Jobs:
 
 
 @functools.lru_cache(1024)
-def _sizes(shape: torch.Size, reals: int) -> tuple[int, ...]:
-    """The numbers in a cell of each depth."""
-    return tuple(math.prod(shape[depth:]) * reals for depth in range(len(shape) + 1))
-
-
-@functools.lru_cache(1024)
-def _cuts(unit: int, row: int) -> tuple[int, ...]:
+def _cuts(unit: int, row: int, most: int) -> tuple[int, ...]:
     """A bucket has `2 ** shift` rows. It is one slab, unless a row alone takes several."""
-    shift = max(SLAB // row, 1).bit_length() - 1
+    shift = max(most // row, 1).bit_length() - 1
     slab = min(bucket := row << shift, SLAB // unit * unit or SLAB)
     return shift, bucket, slab, -(-bucket // slab)
 

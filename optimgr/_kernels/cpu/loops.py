@@ -1,8 +1,8 @@
 """The inner loops, which apply any rule to numbers of any dtype.
 
 `o` is a group's options. `zero` has the type in which numbers are stored, with uint16 standing for
-bfloat16. `ages` is the address of a thread's table of factors by age, and a number that no other
-group or launch has.
+bfloat16. `ages` is the address of a thread's table of factors by age, and a number below 2 ** 31
+that no other group or launch has.
 """
 
 from collections.abc import Sequence
@@ -24,14 +24,23 @@ from optimgr._kernels.cpu.vectors import (
     Value,
     bytes_in,
     primitive,
+    vector,
     where,
 )
 
 WIDTH = 8  # Numbers in a vector.
-_AGES, _ENTRY = 4096, 64  # An entry has an age, the group's number, and factors. It is one line.
+_AGES, _ENTRY = 4096, 64  # An entry is one line. It has a tag, the age in full, and factors.
 TABLE_BYTES = _AGES * _ENTRY
+_BATCH = 64  # Cells. So few that memory keeps flowing while their factors are worked out.
+_KEPT = 4  # Numbers for each cell of a batch: three factors at most, and whether it is new.
+KEPT_BYTES = 8 * _KEPT
+_LARGEST = 2**32 - 1  # Of the ages that a tag tells apart. No cell's own count reaches it.
 _PLACES = list(range(WIDTH))
 Values = Sequence[Value]
+
+
+def _place(age: Value) -> Any:
+    return (age & _AGES - 1) * _ENTRY
 
 
 def _widened(stored: Value) -> Any:
@@ -54,32 +63,49 @@ class _Step:
         self._arithmetic = ARITHMETIC[o.type]
         self.rule, self.size = self._arithmetic.rule, bytes_in(zero.kind)
         self.kind = F64 if zero.kind == F64 else F32  # Of the arithmetic, and of sums.
+        self._tabled = F64 if self.rule.scalars else self.kind
         o.as_stored = lambda value: _widened(_narrowed(value, zero))
 
     def by_age(self, age: Value) -> Values:
         """From the table, into which they are put if they are not there."""
-        code, (table, group) = self._code, self._ages
-        entry = table + (age & _AGES - 1) * _ENTRY
-        is_other = (code.load(entry, I64) != age) | (code.load(entry + 8, I64) != group)
+        code, entry = self._code, self._ages[0] + _place(age)
+        tag = self._tag(where(age < _LARGEST, age, _LARGEST))
+        is_other = (code.load(entry, I64) != tag) | (code.load(entry + 8, I64) != age)
         with code.when(is_other, likely=False):
-            factors = self._arithmetic.by_age(self._o, age.to(F64))
-            for place, value in enumerate([age, group, *factors] if factors else []):
+            factors = [f.to(self._tabled) for f in self._arithmetic.by_age(self._o, age.to(F64))]
+            for place, value in enumerate([tag, age, *factors] if factors else []):
                 code.store(entry + 8 * place, value)
-        return [code.load(entry + 16 + 8 * place, F64) for place in range(len(factors))]
+        return [code.load(entry + 16 + 8 * place, self._tabled) for place in range(len(factors))]
 
     def by_ages(self, ages: Value) -> Values:
-        """Neighbours are often of one age."""
+        """For a vector of them. Neighbours are often of one age."""
+        code, factors = self._code, list[Value]()
 
-        def each() -> Values:
-            found = [self._code.variable(ages.to(F64)) for _ in first]
-            for place in self._code.range(self._code.constant(WIDTH, I64)):
+        def alike() -> Values:
+            factors.extend(factor.repeated(WIDTH) for factor in self.by_age(ages[0].to(I64)))
+            return factors
+
+        def gathered(field: int, kind: Any) -> Value:
+            entries = (self._ages[0] + _place(ages)[i].to(I64) for i in _PLACES)
+            return vector([code.load(entry + 8 * field, kind) for entry in entries])
+
+        def one_by_one() -> Values:
+            found = [code.variable(ages.to(self._tabled)) for _ in factors]
+            for place in code.range(code.constant(WIDTH, I64)):
                 for held, factor in zip(found, self.by_age(ages[place].to(I64)), strict=True):
-                    held.set(where(self._code.constant(_PLACES, I64) == place, factor, held.get()))
+                    held.set(where(code.constant(_PLACES, I64) == place, factor, held.get()))
             return [held.get() for held in found]
 
-        first = self.by_age(ages[0].to(I64))
-        alike = [factor.repeated(WIDTH) for factor in first]
-        return self._code.either((ages != ages[0]).any(), each, lambda: alike)
+        def mixed() -> Values:
+            is_other = gathered(0, I64) != self._tag(ages.to(I64))
+            listed = [gathered(2 + place, self._tabled) for place in range(len(factors))]
+            return code.either(is_other.any(), one_by_one, lambda: listed)
+
+        return code.either(~(ages != ages[0]).any(), alike, mixed)
+
+    def _tag(self, age: Value) -> Any:
+        """One word, so that a vector of them is soon checked."""
+        return self._ages[1] << 32 | age
 
     def advance(self, factors: Values, scalars: Values, wide: Value, first: Value) -> Any:
         """The factors for `update`, and the next scalars, which are float32 unless `wide`."""
@@ -132,7 +158,7 @@ class _Step:
         for address, is_on, old, result in zip(addresses, switches, stored, results, strict=False):
             new = _narrowed(result, self._zero)
             with code.when(code.constant(1, I8) != 0 if is_on is None else is_on):
-                code.store(address, new if live is None else where(live, new, old))
+                code.store(address, new if live is None else new.blended(old, live))
 
     def _fresh(self, item: Any) -> Any:
         is_option = isinstance(item.fresh, str)
@@ -178,36 +204,63 @@ def update_cells(
 ) -> Value:
     """Step narrow cells under a mask, a vector of them at a time, and return the highest age.
 
-    `cells` has the number of the first, how many, and the address of a flag for each.
+    `cells` has the number of the first, how many, the address of a flag for each, and that of room
+    for their factors. These are worked out for a batch of cells, and then serve all its repeats.
     """
-    step, (grad, summed), (start, count, flags) = _Step(code, o, zero, ages), gradient, cells
-    addresses, places = (
-        (job.values, job.plane0, job.plane1, job.plane2),
-        code.constant(_PLACES, I32),
-    )
-    inverse = ((job.unit + 0xFFFF) // job.unit).to(I32)  # To divide small numbers by multiplying.
-    oldest = code.variable(places * 0)
-    for done in code.range(count, WIDTH):
-        # Skipping four vectors at a time keeps the branch predictable under a random mask.
-        with code.when((code.load(flags + (done & -4 * WIDTH), I64, 4) != 0).any()):
-            live, cell = code.load(flags + done, I8, WIDTH).to(I32), start + done
-            ticks, *scalars = _read_clocks(code, job, cell, len(step.rule.scalars))
-            age, first = ticks + 1, (ticks == 0) & (job.ticks != 0) | (job.fresh != 0)
-            factors, advanced = step.advance(step.by_ages(age), scalars, job.wide != 0, first)
-            oldest.set(where((live != 0) & (age > oldest.get()), age, oldest.get()))
-            with code.when(job.ticks != 0):
-                counted = age if step.rule.counts_steps else places * 0 + 1
-                pairs = zip([counted, *advanced], [ticks, *scalars], strict=True)
-                _write_clocks(code, job, cell, [where(live != 0, *pair) for pair in pairs])
-            for offset in code.range(job.unit * WIDTH, WIDTH):
-                owners = (places + offset.to(I32)) * inverse >> 16
-                step.update(
-                    [address + (cell * job.unit + offset) * step.size for address in addresses],
-                    step.gradient(grad, done * job.unit + offset, WIDTH, summed),
-                    [factor.take(owners) for factor in factors],
-                    first=first.to(I32).take(owners) != 0,
-                    live=live.take(owners) != 0,
-                )
+    step, (grad, summed), (start, count, flags, room) = _Step(code, o, zero, ages), gradient, cells
+    addresses = job.values, job.plane0, job.plane1, job.plane2
+    places, has_clocks = code.constant(_PLACES, I32), job.ticks != 0
+    # To divide small numbers by multiplying. With 16 bits, LLVM permutes number by number.
+    inverse = ((job.unit + 0xFFFFF) // job.unit).to(I32)
+    oldest, has_late = code.variable(places * 0), any(p.starts_late for p in step.rule.planes)
+
+    def is_wanted(done: Value) -> Any:
+        """Skipping four vectors at a time keeps the branch predictable under a random mask."""
+        return (code.load(flags + (done & -4 * WIDTH), I64, 4) != 0).any()
+
+    def kept(done: Value, place: int) -> Any:
+        return room + (where(has_clocks, done, 0) * _KEPT + place * WIDTH) * bytes_in(step.kind)
+
+    def tick(done: Value) -> Values:
+        """The factors, and last whether a cell is new, if that matters."""
+        flag, cell = code.load(flags + done, I8, WIDTH).to(I32), start + done
+        ticks, *scalars = _read_clocks(code, job, cell, len(step.rule.scalars))
+        age, first = ticks + 1, (ticks == 0) & has_clocks | (job.fresh != 0)
+        factors, advanced = step.advance(step.by_ages(age), scalars, job.wide != 0, first)
+        reached = age & 0 - flag
+        oldest.set(where(reached > oldest.get(), reached, oldest.get()))
+        with code.when(has_clocks):
+            counted = age if step.rule.counts_steps else places * 0 + 1
+            pairs = zip([counted, *advanced], [ticks, *scalars], strict=True)
+            _write_clocks(code, job, cell, [new.blended(old, flag) for new, old in pairs])
+        return [*factors, first.to(step.kind)] if has_late else factors
+
+    def update(at: Value, live: Value, *factors: Value) -> None:
+        here = [address + (start * job.unit + at) * step.size for address in addresses]
+        values = step.gradient(grad, at, WIDTH, summed)
+        first, factors = (factors[-1], factors[:-1]) if has_late else (live, factors)
+        step.update(here, values, factors, first=first != 0, live=live)
+
+    batch = where(has_clocks & (job.repeats == 1), code.constant(_BATCH, I64), count)
+    for base in code.range(count, batch):
+        size = where(count - base < batch, count - base, batch)
+        for done in code.range(where(has_clocks, size, WIDTH), WIDTH):
+            with code.when(is_wanted(base + done) | ~has_clocks):
+                for place, factor in enumerate(factors := tick(base + done)):
+                    code.store(kept(done, place), factor)
+        for repeat in code.range(job.repeats):
+            for done in code.range(size, WIDTH):
+                with code.when(is_wanted(base + done)):
+                    at = repeat * job.total + (base + done) * job.unit
+                    held = [code.load(flags + base + done, I8, WIDTH).to(I32)]
+                    held += (
+                        code.load(kept(done, i), step.kind, WIDTH) for i in range(len(factors))
+                    )
+                    with code.when(job.unit == 1):
+                        update(at, *held)
+                    for offset in code.range(where(job.unit == 1, 0, job.unit * WIDTH), WIDTH):
+                        owners = (places + offset.to(I32)) * inverse >> 20
+                        update(at + offset, *(each.take(owners) for each in held))
     highest = oldest.get()[0]
     for place in _PLACES:
         highest = where(oldest.get()[place] > highest, oldest.get()[place], highest)

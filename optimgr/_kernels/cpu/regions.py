@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from optimgr._kernels.cpu.jobs import FLAGS, PICKED, RUNS, SLAB, SUMS, WINDOW_FIELDS
+from optimgr._kernels.cpu.jobs import FACTORS, FLAGS, PICKED, RUNS, SLAB, SUMS, WINDOW_FIELDS
 from optimgr._kernels.cpu.loops import WIDTH, add_to_sums, update_cells, update_run
 from optimgr._kernels.cpu.team import shared
 from optimgr._native.compiler import (
@@ -238,25 +238,27 @@ def _step(
         _unflag(flags, count, job.frozen, job.frozen_repeat, cell, True)
     if job.unit < _NARROW and count >= WIDTH:
         done = count - count % WIDTH
-        oldest = update_cells(o, zero, ages, job, gradient, (cell, done, flags))
+        oldest = update_cells(o, zero, ages, job, gradient, (cell, done, flags, desk + FACTORS))
     picked, found = pointer(desk + PICKED, 0), 0
     for i in range(done, count):
         picked[found] = i
         found += pointer(flags, _BYTE)[i]
-    for turn in range(found):
-        if turn + _AHEAD < found:
-            i = picked[turn + _AHEAD]
-            _prefetch_state(job, offset + i * length, cell + i, length, size)
-            _prefetch(grad + i * length * grad_size, length * grad_size)
-        i, clock = picked[turn], _clock(job, cell + picked[turn])
-        at, own = (offset + i * length) * size, (grad + i * length * grad_size, summed)
-        memory = job.values + at, job.plane0 + at, job.plane1 + at, job.plane2 + at, False
-        advanced = update_run(o, zero, ages, memory, own, length, clock)
-        if job.ticks:
-            pointer(job.new_ticks, _TICK)[cell + i] = min(clock[0], job.most_ticks)
-            _write(job.new_grid0, cell + i, job.wide, advanced[0])
-            _write(job.new_grid1, cell + i, job.wide, advanced[1])
-            oldest = max(oldest, clock[0])
+    for repeat in range(job.repeats):
+        skip = repeat * job.total
+        for turn in range(found):
+            if turn + _AHEAD < found:
+                i = picked[turn + _AHEAD]
+                _prefetch_state(job, offset + skip + i * length, cell + i, length, size)
+                _prefetch(grad + (skip + i * length) * grad_size, length * grad_size)
+            i, clock = picked[turn], _clock(job, cell + picked[turn])
+            at, own = (offset + skip + i * length) * size, grad + (skip + i * length) * grad_size
+            memory = job.values + at, job.plane0 + at, job.plane1 + at, job.plane2 + at, False
+            advanced = update_run(o, zero, ages, memory, (own, summed), length, clock)
+            if job.ticks and repeat == job.repeats - 1:
+                pointer(job.new_ticks, _TICK)[cell + i] = min(clock[0], job.most_ticks)
+                _write(job.new_grid0, cell + i, job.wide, advanced[0])
+                _write(job.new_grid1, cell + i, job.wide, advanced[1])
+                oldest = max(oldest, clock[0])
     fill_bytes(flags, 0, count)
     if summed:
         fill_bytes(grad, 0, count * length * grad_size)

@@ -44,7 +44,7 @@ class Value:
     __mul__ = __rmul__ = _operator("fmul", "mul")
     __sub__, __rsub__ = _operator("fsub", "sub"), _operator("fsub", "sub", swapped=True)
     __truediv__, __rtruediv__ = _operator("fdiv"), _operator("fdiv", swapped=True)
-    __and__, __or__ = _operator("", "and_"), _operator("", "or_")
+    __and__, __or__, __xor__ = _operator("", "and_"), _operator("", "or_"), _operator("", "xor")
     __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
     __floordiv__ = _operator("", "udiv")
     __lt__ = _operator("fcmp_ordered", "icmp_signed", "<")
@@ -95,6 +95,15 @@ class Value:
 
     def take(self, places: "Value") -> "Value":
         return vector([self[places[i]] for i in range(places.length)])
+
+    def blended(self, other: "Value", flags: "Value") -> "Value":
+        """Itself where a flag is 1, and `other` where it is 0.
+
+        LLVM would turn a `where` that is stored back into a masked store, which is slow on AMD's.
+        """
+        word = ir.IntType(8 * bytes_in(self.kind))
+        new, old = self.bits(word), other.bits(word)
+        return (old ^ (old ^ new) & 0 - flags.to(word)).bits(self.kind)  # type: ignore[no-any-return]
 
     def any(self) -> "Value":
         flags = self.code.builder.bitcast(self.held, ir.IntType(self.length))
@@ -155,9 +164,10 @@ class Code:
         pointer = self.builder.inttoptr(address.held, value.held.type.as_pointer())
         self.builder.store(value.held, pointer, align=1)
 
-    def range(self, stop: Value, step: int = 1) -> Iterator[Value]:
+    def range(self, stop: Value, step: Value | int = 1) -> Iterator[Value]:
         """The body of a `for` over this becomes the body of a loop."""
-        with cgutils.for_range_slice(self.builder, I64(0), stop.held, I64(step), I64) as (i, _):
+        stride = step.held if isinstance(step, Value) else I64(step)
+        with cgutils.for_range_slice(self.builder, I64(0), stop.held, stride, I64) as (i, _):
             yield Value(self, i)
 
     def when(self, condition: Value, *, likely: bool | None = None) -> Any:

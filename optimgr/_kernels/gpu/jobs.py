@@ -59,6 +59,7 @@ def _describe(job: Ints, touch: Touch) -> None:
         job[at : at + 2] = (0, 1) if mask is None else (mask.data_ptr(), sizes[mask.ndim])
     job[tables.GROUP : tables.SCALARS] = touch.group, clock.count + 1, clock.fresh, clock.wide
     job[tables.SCALARS :][: len(clock.scalars)] = np.array(clock.scalars, float).view(np.int64)
+    job[r.CLOCKS] = sizes[touch.by_column] // sizes[touch.depth]
     if touch.index:
         depth, entries = touch.index.depth, touch.index.flat.numel()
     else:

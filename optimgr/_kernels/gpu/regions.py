@@ -33,6 +33,7 @@ WIDE = tl.constexpr(tables.WIDE)
     LISTED,
     ROW,
     UNIT,  # The numbers that share a clock.
+    CLOCKS,  # After so many, they repeat.
     ALLOWED,  # Each mask is followed by the numbers that one of its values stands for.
     _,
     FROZEN,
@@ -44,7 +45,7 @@ WIDE = tl.constexpr(tables.WIDE)
     ORDER,  # Where each key's values are.
     CORNER,  # The window's first row.
     DIMENSIONS,  # A count and a stride follow for each, the last first.
-) = map(tl.constexpr, range(tables.FIELDS + 1, tables.FIELDS + 15))
+) = map(tl.constexpr, range(tables.FIELDS + 1, tables.FIELDS + 16))
 
 
 @triton.jit(do_not_specialize=["jobs"])
@@ -81,7 +82,7 @@ def tick_regions(
     """Each block leaves in `reached` its highest count, and the scalars of a cell that has it."""
     job, o, _, offset, live = _locate(table, jobs, constants)
     ticks, unit = tl.load(job + jobs * TICKS), tl.load(job + jobs * UNIT)
-    live &= (offset % unit == 0) & _is_set(ticks)
+    live &= (offset % unit == 0) & (offset < unit * tl.load(job + jobs * CLOCKS)) & _is_set(ticks)
     age, _, clock = _read_clock(job, jobs, o, offset, live)
     counted = age if counts_steps else tl.minimum(age, 1)
     tl.store(ticks.to(tl.pointer_type(tl.int32)) + offset // unit, counted, live)
@@ -140,6 +141,7 @@ def _masked(field: tensor, jobs: tensor, offset: tensor, live: tensor, absent: c
 def _read_clock(job: tensor, jobs: tensor, o: tensor, offset: tensor, live: tensor) -> tensor:
     """The age after this step, whether the state is new, and the clock that a rule takes."""
     ticks, cell = tl.load(job + jobs * TICKS), offset // tl.load(job + jobs * UNIT)
+    cell %= tl.load(job + jobs * CLOCKS)
     own = tl.load(ticks.to(tl.pointer_type(tl.int32)) + cell, live & _is_set(ticks), other=0) + 1
     age = tl.where(ticks != 0, own, tl.load(job + jobs * STEP).to(tl.int32))
     is_first = tl.where(ticks != 0, age == 1, _is_set(tl.load(job + jobs * FRESH)))
