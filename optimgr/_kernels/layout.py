@@ -98,17 +98,20 @@ def require_memory(tensor: Tensor, describe: Callable[[Tensor], str] | None = No
         raise ConflictError(f"The storage of {what} has been freed or shrunk. Refill it first.")
 
 
+def is_raw(tensor: Tensor) -> bool:
+    """Whether raw memory holds its values."""
+    plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
+    return plain and not (tensor.is_conj() or tensor.is_neg())
+
+
 def is_one_stretch(tensor: Tensor) -> bool:
     """Whether raw memory holds its values in row-major order, and it has some."""
-    plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
-    return plain and tensor.is_contiguous() and not is_lazy_view(tensor) and tensor.data_ptr() != 0
+    return is_raw(tensor) and tensor.is_contiguous() and tensor.data_ptr() != 0
 
 
 def facts_of(tensor: Tensor) -> Facts:
     """A layout as a plain tuple, which is quicker to make and compares the same."""
-    raw = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
-    raw = raw and not (tensor.is_conj() or tensor.is_neg())
-    return tensor.shape, tensor.stride() if raw else None, tensor.dtype, tensor.device
+    return tensor.shape, tensor.stride() if is_raw(tensor) else None, tensor.dtype, tensor.device
 
 
 def signature(layout: Layout) -> list[int]:

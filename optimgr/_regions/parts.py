@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError, OptimgrError
-from optimgr._kernels.layout import Layout, require_memory
+from optimgr._kernels.layout import Facts, facts_of, is_raw, require_memory
 from optimgr._native import tensors as native
 from optimgr._native.tensors import never_compiled, version_of
 from optimgr._regions.geometry import Cells, Piece, Window
@@ -40,7 +40,7 @@ def part(parameter: Tensor) -> "Parts":
     """
     if not isinstance(parameter, Tensor):
         raise InvalidTypeError(f"part takes a parameter, not {type(parameter).__name__}.")
-    if torch.nn.parameter.is_lazy(parameter) or Layout.of(parameter).strides is None:
+    if not is_raw(parameter):
         why = " fully_shard reduces whole tensors." if hasattr(parameter, "device_mesh") else ""
         raise InvalidTypeError(f"part takes a plain dense tensor, not this {type(parameter)}.{why}")
     if not (parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex())):
@@ -163,8 +163,8 @@ class _Lookup(torch.autograd.Function):
         return RegionGradient.of(parameter, [piece], is_merged=False), None, None
 
 
-def _whereabouts(parameter: Tensor) -> tuple[Layout, int]:
-    return Layout.of(parameter), parameter.data_ptr()
+def _whereabouts(parameter: Tensor) -> tuple[Facts, int]:
+    return facts_of(parameter), parameter.data_ptr()
 
 
 def _stale(cause: str) -> ConflictError:

@@ -44,7 +44,7 @@ class Launches:
         if (key, layout) not in self._lanes:
             layouts = self._table.layouts
             lane = layouts.lanes[layouts.lane[layout]]
-            fit = self._needed and self._needed[key] >= 0 and layouts[layout].is_contiguous
+            fit = self._needed and self._needed[key] >= 0 and layouts.is_contiguous[layout]
             self._lanes[key, layout] = None
             if fit and lane and (backend := self._store.backends.get(lane, regional=True)):
                 self._lanes[key, layout], self._backends[lane] = lane, backend

@@ -128,7 +128,7 @@ class Stepper:
             taken = dense.plan(store, found, addresses * whole, reading, launches)
         if np.count_nonzero(whole) < len(found):
             steps = self._plan_regions(found, ~whole, regional, taken, reading)
-            if taken.all():
+            if np.count_nonzero(taken) == len(found):
                 return None, steps
         gradients.check(table, own := found.where(~taken))
         for key in np.unique(table.columns.group[own.slots]).tolist() if rule.stock else ():
@@ -143,7 +143,6 @@ class Stepper:
         if table.probe is None and is_worth_it:
             table.probe = layouts.load_probe(table.columns.rows.dtype)
 
-    @torch.no_grad()
     def _plan_regions(
         self, found: Found, among: Mask, regional: Mask, taken: Mask, reading: Reading | None
     ) -> list[RegionStep]:
@@ -163,8 +162,10 @@ class Stepper:
             elif lane := kernels.lane_for(key, layout):
                 if given := touching.as_given(table, slot, grad):
                     kernels.add(lane, slot, key, given, as_stock=False)
-            elif pieces := touching.as_pieces(table, slot, grad):
-                steps.append(cohorts.plan(table, self._store, slot, pieces))
+            else:
+                with torch.no_grad():
+                    if pieces := touching.as_pieces(table, slot, grad):
+                        steps.append(cohorts.plan(table, self._store, slot, pieces))
         if np.count_nonzero(regional):
             taken |= regional
             steps.append(partial(table.mark_regional, found.slots[regional]))

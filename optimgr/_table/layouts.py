@@ -20,6 +20,7 @@ class Layouts(Columns):
     signature = column(np.int64, WIDTH)
     # A conjugated view keeps its strides, and so can a negated view of one element.
     may_be_lazy = column(np.bool_)
+    is_contiguous = column(np.bool_)  # Among those that have a lane.
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,7 +40,10 @@ class Layouts(Columns):
         self.nbytes[index], self.lane[index] = layout.nbytes, self.lanes.index(lane)
         if lane is not None:
             self.count[index] = layout.nbytes // lane.dtype.itemsize
-            self.signature[index] = signature(layout)
+            self.signature[index], self.is_contiguous[index] = (
+                signature(layout),
+                layout.is_contiguous,
+            )
             self.may_be_lazy[index] = layout.dtype.is_complex or self.count[index] == 1
         self._ids[layout], self._layouts[index] = index, layout
         return index
@@ -57,12 +61,12 @@ class Layouts(Columns):
         That includes storage that was freed. `probe` vouches for most faster than Python.
         """
         if probe is None:
-            addresses: Ints = np.full(len(tensors), -1, np.int64)
-        else:
-            addresses = probe.locate(tensors, expected, self.rows)
-            for i in self.may_be_lazy[expected].nonzero()[0].tolist():
-                if addresses[i] > 0 and is_lazy_view(tensors[i]):
-                    addresses[i] = -1
+            layouts = map(self._layouts.__getitem__, expected.tolist())
+            return np.array(list(map(_address, tensors, layouts)), np.int64)
+        addresses: Ints = probe.locate(tensors, expected, self.rows)
+        for i in self.may_be_lazy[expected].nonzero()[0].tolist():
+            if addresses[i] > 0 and is_lazy_view(tensors[i]):
+                addresses[i] = -1
         if len(doubtful := (addresses < 0).nonzero()[0]):
             pairs = zip(doubtful.tolist(), expected[doubtful].tolist(), strict=True)
             addresses[doubtful] = [_address(tensors[i], self._layouts[k]) for i, k in pairs]

@@ -3,13 +3,14 @@
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, compress, repeat
+from operator import is_
 from typing import Any, cast
 
 import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from optimgr._columns import Columns, Ints, Mask, column, identities, split_by
+from optimgr._columns import Columns, Ints, Mask, column, split_by
 from optimgr._kernels.layout import Facts, Layout, facts_of
 from optimgr._optimizers.known import rule_for
 from optimgr._optimizers.rule import Rule
@@ -132,8 +133,10 @@ class ParamTable:
         lists, tensors = [record.params for record in self.groups.records], self._roster[1]
         if self.probe is not None:
             return self._roster if self.probe.spell_out(lists, tensors) else None
-        listed = identities(list(chain.from_iterable(lists)))
-        return self._roster if np.array_equal(listed, identities(tensors)) else None
+        listed = list(chain.from_iterable(lists))
+        return (
+            self._roster if len(listed) == len(tensors) and all(map(is_, listed, tensors)) else None
+        )
 
     def are_in_place(self, slots: Ints) -> bool:
         """Whether the groups' lists hold these slots' tensors where they were put. 0 passes."""

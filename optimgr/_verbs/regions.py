@@ -9,7 +9,7 @@ from torch import Tensor
 
 from optimgr._edit import Edit
 from optimgr._errors import ConflictError, InvalidValueError, OptimgrError, check_choice
-from optimgr._kernels.layout import Layout, require_memory
+from optimgr._kernels.layout import is_raw, require_memory
 from optimgr._regions import Index, Region, columns_of, deepened, region_of
 from optimgr._state import StateStore, conform
 from optimgr._table import ParamTable
@@ -87,7 +87,7 @@ def check_supported(table: ParamTable, tensor: Tensor, depth: int) -> None:
     cause = table.rule.why_not_regions(depth)
     if cause is None and table.optimizer.defaults.get("differentiable"):
         cause = "differentiable=True needs whole tensors."
-    elif cause is None and Layout.of(tensor).strides is None:
+    elif cause is None and not is_raw(tensor):
         cause = "it is not a plain dense tensor."
     if cause is not None:
         raise ConflictError(f"Cannot treat part of {table.describe(tensor)} apart: {cause}")

@@ -20,8 +20,9 @@ _COLUMNS = 2048  # The same where a slab is some columns, of all rows.
 SUMS = TABLE_BYTES
 FLAGS = SUMS + 8 * SLAB
 RUNS = FLAGS + SLAB + 64
-PICKED = RUNS + 3 * SLAB + 64
-FACTORS = PICKED + SLAB
+RUN_OF = RUNS + 3 * SLAB + 64
+PICKED = RUN_OF + 4 * SLAB
+FACTORS = PICKED + 16 * SLAB + 64
 DESK_BYTES = FACTORS + KEPT_BYTES * _COLUMNS
 
 # A window has the address of its values, its first and last offsets, and the length of a line.

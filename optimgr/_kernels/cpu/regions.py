@@ -11,7 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from optimgr._kernels.cpu.jobs import FACTORS, FLAGS, PICKED, RUNS, SLAB, SUMS, WINDOW_FIELDS
+from optimgr._kernels.cpu.jobs import (
+    FACTORS,
+    FLAGS,
+    PICKED,
+    RUN_OF,
+    RUNS,
+    SLAB,
+    SUMS,
+    WINDOW_FIELDS,
+)
 from optimgr._kernels.cpu.loops import WIDTH, add_to_sums, update_cells, update_run
 from optimgr._kernels.cpu.team import shared
 from optimgr._native.compiler import (
@@ -28,6 +37,7 @@ from optimgr._native.compiler import (
 _NARROW = 16  # Numbers. Cells with fewer go through a vector together.
 _MUCH = 8  # A slab is swept if more than one cell in this many is touched.
 _AHEAD = 8  # Cells whose memory is on its way.
+_PREFETCHED = 512  # Bytes. The processor's own prefetcher takes over on a longer stretch.
 _BYTE, _TICK = np.uint8(0), np.int32(0)
 
 
@@ -104,37 +114,25 @@ def _share(
     zero: Any,
     desks: Any,
 ) -> None:
-    number, desk, size = 0, desks[0] + thread * desks[1], size_of(zero)
-    starts, runs = pointer(lists[1], 0), pointer(desk + RUNS, 0)
+    number, desk, starts = 0, desks[0] + thread * desks[1], pointer(lists[1], 0)
     for slab in range(low, high):
         while slab >= jobs[number].first_slab + jobs[number].slabs:
             number += 1
         job, oldest[slab] = jobs[number], 0
         bucket, start, stop = _extent(job, slab)
         at = job.first_bucket + (bucket if job.entries else 0)
-        first, last = starts[at], starts[at + 1]
-        if job.entries and first == last:
+        entries = lists[0], starts[at], starts[at + 1]
+        if job.entries and entries[1] == entries[2]:
             continue
-        cells = (stop - start + job.unit - 1) // job.unit
-        here = desk, start, stop, cells
+        here = desk, start, stop, (stop - start + job.unit - 1) // job.unit
         if job.entries:
-            count = _flag_rows(job, zero, here, lists[0], first, last, start - bucket * job.bucket)
+            runs = _flag_rows(job, zero, here, entries, start - bucket * job.bucket)
         else:
-            count = _flag_windows(job, zero, here, lists[2])
-        if count < 0:
-            count, runs[0], runs[1], runs[2] = 1, 0, cells, 0
-        for run in range(0, 3 * count, 3):
-            cell, length, grad = runs[run], runs[run + 1], runs[run + 2]
-            summed = not (grad or job.dense)
-            if not grad:
-                offset = cell * job.unit
-                grad = job.dense + (start + offset) * size
-                grad = desk + SUMS + offset * max(size, 4) if summed else grad
-                if job.unit < _NARROW and length > WIDTH // 2:  # To whole vectors.
-                    length = min(length + -length % WIDTH, cells - cell)
-            ages = desk, desks[2] + job.group
-            age = _step(job, options[job.group], zero, ages, here, cell, length, (grad, summed))
-            oldest[slab] = max(oldest[slab], age)
+            runs = _flag_windows(job, zero, here, lists[2])
+        if runs < 0:
+            _note(desk, 0, 0, here[3], 0)
+        o, ages = options[job.group], (desk, desks[2] + job.group)
+        oldest[slab] = _step(job, o, zero, ages, here, abs(runs), entries)
 
 
 @inlined
@@ -164,25 +162,31 @@ def _note(desk: Any, count: Any, cell: Any, cells: Any, grad: Any) -> None:
 
 
 @called
-def _flag_rows(job: Any, zero: Any, here: Any, order: Any, first: Any, last: Any, skip: Any) -> Any:
-    """Returns the number of runs, or -1 for a sweep."""
-    (desk, start, stop, cells), items, size = here, pointer(order, 0), size_of(zero)
-    length, count = min(job.row, stop - start), 0
+def _flag_rows(job: Any, zero: Any, here: Any, entries: Any, skip: Any) -> Any:
+    """Returns the number of runs, or -1 for a sweep. A row that comes once needs no sum."""
+    (desk, start, stop, cells), (order, first, last) = here, entries
+    items, size = pointer(order, 0), size_of(zero)
+    length, count, flags = min(job.row, stop - start), 0, pointer(desk + FLAGS, _BYTE)
     per_row, end = (length + job.unit - 1) // job.unit, job.first_entry + job.entries - 1
     is_much = (last - first) * per_row * _MUCH > cells and job.unit < _NARROW
+    run_of = pointer(desk + RUN_OF, _TICK)
     for entry in range(first, last):
+        position, cell = items[entry] // SLAB, items[entry] % SLAB * per_row
+        values = job.listed and job.listed + (position * job.row + skip) * size
         ahead = items[min(entry + 2 * _AHEAD, end)] // SLAB
         if job.listed:
             _prefetch(job.listed + ahead * job.row * size, length * size)
-        position, cell = items[entry] // SLAB, items[entry] % SLAB * per_row
-        if not is_much:
-            prefetch(job.index + 8 * ahead)
-            row = pointer(job.index, 0)[items[min(entry + _AHEAD, end)] // SLAB]
-            _prefetch_state(job, row * job.row, row * per_row, length, size)
-            _note(desk, count, cell, per_row, 0)
-            count += pointer(desk + FLAGS, _BYTE)[cell] == 0
-        values = job.listed and job.listed + (position * job.row + skip) * size
-        _flag(job, zero, desk, cell, per_row, length, values)
+        if is_much:
+            _flag(job, zero, desk, cell, per_row, length, values)
+        elif flags[cell]:
+            own = pointer(desk + RUNS + 24 * run_of[cell] + 16, 0)
+            _flag(job, zero, desk, cell, per_row, length, own[0])
+            own[0] = 0
+            _flag(job, zero, desk, cell, per_row, length, values)
+        else:
+            _note(desk, count, cell, per_row, values)
+            _flag(job, zero, desk, cell, per_row, length, 0)
+            run_of[cell], count = count, count + 1
     return -1 if is_much else count
 
 
@@ -224,44 +228,71 @@ def _flag_windows(job: Any, zero: Any, here: Any, windows: Any) -> Any:
 
 
 @called
-def _step(
-    job: Any, o: Any, zero: Any, ages: Any, here: Any, first: Any, count: Any, gradient: Any
+def _step(job: Any, o: Any, zero: Any, ages: Any, here: Any, runs: Any, entries: Any) -> Any:
+    """Step the flagged cells of some runs, and clear them. Returns the highest age.
+
+    Narrow cells go by the vector. The others are picked out, and then stepped one by one.
+    """
+    (desk, start, stop, cells), size, found, oldest = here, size_of(zero), 0, 0
+    base, length, picked = start // job.unit, min(job.unit, stop - start), pointer(desk + PICKED, 0)
+    for number in range(runs):
+        run = pointer(desk + RUNS + 24 * number, 0)
+        first, count, grad, done = run[0], run[1], run[2], 0
+        summed, flags = not (grad or job.dense), desk + FLAGS + first
+        if not grad:
+            grad = job.dense + (start + first * job.unit) * size
+            grad = desk + SUMS + first * job.unit * max(size, 4) if summed else grad
+            if job.windows and job.unit < _NARROW and count > WIDTH // 2:  # To whole vectors.
+                count = min(count + -count % WIDTH, cells - first)
+        if job.allowed:
+            _unflag(flags, count, job.allowed, job.allowed_repeat, base + first, False)
+        if job.frozen:
+            _unflag(flags, count, job.frozen, job.frozen_repeat, base + first, True)
+        if job.unit < _NARROW and count >= WIDTH:
+            done = count - count % WIDTH
+            those = base + first, done, flags, desk + FACTORS
+            oldest = max(oldest, update_cells(o, zero, ages, job, (grad, summed), those))
+            fill_bytes(flags, 0, done)
+        for i in range(done, count):
+            picked[2 * found] = 2 * (base + first + i) + summed
+            picked[2 * found + 1] = grad + i * length * (max(size, 4) if summed else size)
+            found += pointer(flags, _BYTE)[i]
+            pointer(flags, _BYTE)[i] = 0
+    oldest = max(oldest, _step_picked(job, o, zero, ages, here, found, entries))
+    for number in range(0 if job.dense else runs):
+        run, cell = pointer(desk + RUNS + 24 * number, 0), length * max(size, 4)
+        if not run[2]:
+            fill_bytes(desk + SUMS + run[0] * cell, 0, run[1] * cell)
+    return oldest
+
+
+@called
+def _step_picked(
+    job: Any, o: Any, zero: Any, ages: Any, here: Any, found: Any, entries: Any
 ) -> Any:
-    """Step the flagged among some cells of a slab, and clear them. Returns the highest age."""
-    (desk, start, stop, _), (grad, summed), size = here, gradient, size_of(zero)
-    flags, cell, offset = desk + FLAGS + first, start // job.unit + first, start + first * job.unit
-    length, done, oldest = min(job.unit, stop - start), 0, 0
-    grad_size = max(size, 4) if summed else size
-    if job.allowed:
-        _unflag(flags, count, job.allowed, job.allowed_repeat, cell, False)
-    if job.frozen:
-        _unflag(flags, count, job.frozen, job.frozen_repeat, cell, True)
-    if job.unit < _NARROW and count >= WIDTH:
-        done = count - count % WIDTH
-        oldest = update_cells(o, zero, ages, job, gradient, (cell, done, flags, desk + FACTORS))
-    picked, found = pointer(desk + PICKED, 0), 0
-    for i in range(done, count):
-        picked[found] = i
-        found += pointer(flags, _BYTE)[i]
+    """Each has a cell's number with a bit that is set for a sum, and its gradient's address."""
+    (desk, start, stop, _), (order, entry, last), size = here, entries, size_of(zero)
+    picked, length, oldest = pointer(desk + PICKED, 0), min(job.unit, stop - start), 0
     for repeat in range(job.repeats):
-        skip = repeat * job.total
+        skip = start % job.unit + repeat * job.total  # A slab may start within a very wide cell.
         for turn in range(found):
-            if turn + _AHEAD < found:
-                i = picked[turn + _AHEAD]
-                _prefetch_state(job, offset + skip + i * length, cell + i, length, size)
-                _prefetch(grad + (skip + i * length) * grad_size, length * grad_size)
-            i, clock = picked[turn], _clock(job, cell + picked[turn])
-            at, own = (offset + skip + i * length) * size, grad + (skip + i * length) * grad_size
+            if job.entries:  # Rows are far apart, so this looks beyond the slab.
+                for _ in range(min((last - entry) // (found - turn), _AHEAD)):
+                    _prefetch_row(job, order, entry, size)
+                    entry += 1
+            elif turn + _AHEAD < found:
+                cell = picked[2 * (turn + _AHEAD)] >> 1
+                _prefetch_state(job, skip + cell * job.unit, cell, length, size)
+            cell, summed = picked[2 * turn] >> 1, picked[2 * turn] & 1 != 0
+            at, clock = (skip + cell * job.unit) * size, _clock(job, cell)
             memory = job.values + at, job.plane0 + at, job.plane1 + at, job.plane2 + at, False
-            advanced = update_run(o, zero, ages, memory, (own, summed), length, clock)
+            gradient = picked[2 * turn + 1] + repeat * job.total * size, summed
+            advanced = update_run(o, zero, ages, memory, gradient, length, clock)
             if job.ticks and repeat == job.repeats - 1:
-                pointer(job.new_ticks, _TICK)[cell + i] = min(clock[0], job.most_ticks)
-                _write(job.new_grid0, cell + i, job.wide, advanced[0])
-                _write(job.new_grid1, cell + i, job.wide, advanced[1])
+                pointer(job.new_ticks, _TICK)[cell] = min(clock[0], job.most_ticks)
+                _write(job.new_grid0, cell, job.wide, advanced[0])
+                _write(job.new_grid1, cell, job.wide, advanced[1])
                 oldest = max(oldest, clock[0])
-    fill_bytes(flags, 0, count)
-    if summed:
-        fill_bytes(grad, 0, count * length * grad_size)
     return oldest
 
 
@@ -306,15 +337,27 @@ def _write(grid: Any, cell: Any, wide: Any, value: Any) -> None:
 
 @inlined
 def _prefetch(address: Any, size: Any) -> None:
-    """The processor's own prefetcher takes over on a longer stretch."""
-    for line in range(address & -64, address + min(size, 512), 64):
+    for line in range(address & -64, address + min(size, _PREFETCHED), 64):
         prefetch(line)
 
 
-@called
+@inlined
+def _prefetch_row(job: Any, order: Any, entry: Any, size: Any) -> None:
+    """One that is some way ahead of `entry`, and its place in the index further on."""
+    items, end = pointer(order, 0), job.first_entry + job.entries - 1
+    prefetch(job.index + 8 * (items[min(entry + 2 * _AHEAD, end)] // SLAB))
+    row = pointer(job.index, 0)[items[min(entry + _AHEAD, end)] // SLAB]
+    cell = row if job.row == job.unit else row * job.row // job.unit
+    _prefetch_state(job, row * job.row, cell, job.row, size)
+
+
+@inlined
 def _prefetch_state(job: Any, offset: Any, cell: Any, length: Any, size: Any) -> None:
     if job.ticks:
         prefetch(job.ticks + 4 * cell)
-    for address in (job.values, job.plane0, job.plane1, job.plane2, job.dense):
-        if address:
-            _prefetch(address + offset * size, length * size)
+    at, end = offset * size, offset * size + min(length * size, _PREFETCHED)
+    while at < end:
+        for address in (job.values, job.plane0, job.plane1, job.plane2, job.dense):
+            if address:
+                prefetch(address + at)
+        at = (at | 63) + 1
