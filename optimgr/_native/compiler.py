@@ -1,6 +1,8 @@
 """How kernels are compiled, and the few machine operations that numba has no name for."""
 
 import functools
+import hashlib
+import secrets
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +14,8 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.caching import FunctionCache
+from numba.core.bytecode import FunctionIdentity
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.extending import intrinsic
 
 _COMMON = {"error_model": "numpy", "no_cfunc_wrapper": True}
@@ -20,6 +23,10 @@ called = numba.njit(**_COMMON, no_cpython_wrapper=True)  # For what only kernels
 inlined = numba.njit(**_COMMON, no_cpython_wrapper=True, forceinline=True)
 
 BYTES = ir.IntType(8).as_pointer()
+
+# numba tells symbols apart by serial numbers, which start over in each process. Kernels that two
+# processes compiled for different optimizers would have one name, and a third would mix them up.
+FunctionIdentity._unique_ids = iter(functools.partial(secrets.randbits, 62), None)
 
 
 def kernel(function: Callable[..., Any], *, nogil: bool = False) -> Any:
@@ -41,10 +48,11 @@ def compiled_for(entry_point: Any, *arguments: Any) -> Any:
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]
-    """numba's notices changes only in the file of the entry point, and raises on a full disk."""
+    """numba's raises on a full disk, and on a file that is cut short."""
 
-    def _index_key(self, *args: Any) -> Any:
-        return super()._index_key(*args), _sources()
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file = _Files(self.cache_path, self._impl.filename_base, None)
 
     def save_overload(self, *args: Any) -> None:
         with suppress(OSError):
@@ -53,9 +61,25 @@ class _Cache(FunctionCache):  # type: ignore[misc]
     def load_overload(self, *args: Any) -> Any:
         with suppress(OSError, EOFError, UnpicklingError):
             return super().load_overload(*args)
-        with suppress(OSError):
-            self.flush()
         return None
+
+
+class _Files(IndexDataCacheFile):  # type: ignore[misc]
+    """A file for each compiled kernel, named for all that went into it.
+
+    numba notices changes only in the file of the entry point. It also numbers its files in an
+    index, so two processes that compile at once can claim the same one.
+    """
+
+    def save(self, key: Any, data: Any) -> None:
+        self._save_data(self._name(key), data)
+
+    def load(self, key: Any) -> Any:
+        return self._load_data(self._name(key))
+
+    def _name(self, key: Any) -> str:
+        inputs = repr((self._index_name, key, self._version, _sources()))
+        return f"{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.nbc"
 
 
 @functools.cache

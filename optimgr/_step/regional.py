@@ -63,11 +63,10 @@ class Launches:
         store, rule, clocks = self._store, self._rule, None
         entry, change = store.loosened(slot), binding.lacking(store, slot, needed)
         state = entry | change
-        if given.is_whole:
-            is_masked = given.frozen is not None
-            clocks = (
-                store.open_unfrozen(slot, given.frozen) if is_masked else store.open_columns(slot)
-            )
+        if given.is_whole and given.frozen is not None:
+            clocks = store.open_unfrozen(slot, given.frozen)
+        elif given.is_whole:
+            clocks = store.open_columns(slot)
         if clocks is None and not as_stock and (depth or store.has_clocks(slot)):
             clocks = store.open_cells(slot, depth)[1]
         planes, grids = [state.get(plane.key) for plane in rule.planes], []

@@ -123,6 +123,29 @@ assert stepped_by() == ["numba"]
     run_python("-c", PRELUDE + script, env=os.environ | unwritable)
 
 
+def test_kernels_that_several_processes_compiled_at_once_are_not_mixed_up(tmp_path):
+    script = """
+import sys, torch
+from optimgr import OptimizerManager
+from optimgr._kernels.cpu import dense
+from tests.oracle import assert_trained_alike, make_params, train, twins_of
+
+for kind in (getattr(torch.optim, name) for name in sys.argv[1:]):
+    twins = twins_of(params := make_params((50,)))
+    manager, stock = OptimizerManager(kind(params)), kind(twins)
+    train([(manager, params), (stock, twins)], 3)
+    assert_trained_alike(manager, params, stock, twins)
+found = dense.step.overloads.values()
+print(len({each.fndesc.uid for each in found}), sum(dense.step.stats.cache_hits.values()))
+"""
+    run = functools.partial(
+        run_python, "-c", script, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    )
+    with ThreadPoolExecutor() as pool:
+        assert [out.split() for out in pool.map(run, ["Adamax", "RAdam"])] == [["1", "0"]] * 2
+    assert run("Adamax", "RAdam").split() == ["2", "2"]
+
+
 def doubled(number):
     return 2 * number
 

@@ -1,19 +1,23 @@
 """A frozen mask that stays needs no clock for each element, and nothing else shows that."""
 
-import copy
-import io
-import pickle
 
 import pytest
 import torch
 from torch import optim
 
-from optimgr import OptimgrError, OptimizerManager
-from tests.invariants import violations
+from optimgr import OptimgrError
 from tests.regions.by_age import RULES, Trial
+from tests.regions.events import (
+    UNLIKE,
+    clock_bytes,
+    pickled,
+    restored,
+    resumed,
+    resumed_on_torch,
+    train,
+)
 
 S = slice
-UNLIKE = ["SGD", "Adam", "Adagrad", "NAdam", "ASGD", "Rprop"]  # In how their state starts.
 
 
 def masked(name, steps_before, shape=(23, 5)):
@@ -23,19 +27,6 @@ def masked(name, steps_before, shape=(23, 5)):
     trial.freeze(trial.some(1 if name == "SparseAdam" else 2, 0.4))
     train(trial, 3)
     return trial
-
-
-def train(trial, steps=2):
-    for _ in range(steps):
-        trial.dense().step(lr=trial.oracle.options["lr"] * 0.9)
-    assert not violations(trial.manager)
-
-
-def clock_bytes(trial):
-    """Beyond a few numbers for the whole tensor."""
-    planes = sum(held.nbytes for held in trial.tensors().values()) - trial.p.nbytes
-    more = trial.manager.stats().live_bytes - planes
-    return more if more > 32 else 0
 
 
 @pytest.mark.parametrize("steps_before", [0, 2])
@@ -77,30 +68,6 @@ def test_a_mask_that_covers_every_element_steps_none(name):
     train(trial)
     trial.thaw([2, 3])
     train(trial)
-
-
-def resumed(trial):
-    torch.save(trial.manager.state_dict(), file := io.BytesIO())
-    trial.p = copy.deepcopy(trial.p)
-    trial.manager = OptimizerManager(trial.oracle.cls([trial.p]), backend=trial.backend)
-    trial.manager.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
-
-
-def resumed_on_torch(trial):
-    trial.backend = "torch"
-    resumed(trial)
-
-
-def pickled(trial):
-    trial.manager, trial.p = pickle.loads(pickle.dumps((trial.manager, trial.p)))
-
-
-def restored(trial):
-    snapshot = trial.manager.snapshot()
-    trial.p.sum().backward()
-    trial.manager.step()
-    trial.manager.zero_grad()
-    trial.manager.restore(snapshot)
 
 
 def counted_by_hand(trial):
