@@ -83,6 +83,22 @@ def test_many_blocks_and_tensors_agree_with_the_optimizers_own_code(device, cls,
     assert_trained_alike(*sides)
 
 
+@pytest.mark.parametrize("shape", [(3, 515), (2, 130, 4)], ids=str)
+@pytest.mark.parametrize("cls", [optim.Adam, optim.NAdam, optim.Rprop])
+def test_columns_that_are_reset_agree_with_the_optimizers_own_code(device, cls, shape):
+    sides = []
+    for backend in ("triton", "torch"):
+        (param,) = params = params_on(device, shape)
+        manager = optimgr.OptimizerManager(cls(params, lr=0.02, **OPTIONS[cls][1]), backend=backend)
+        for step in range(4):
+            param.square().sum().backward()
+            manager.step()
+            manager.zero_grad()
+            manager.reset_state(param, index=(slice(None), [step, 100 + step]))
+        sides += manager, params
+    assert_trained_alike(*sides)
+
+
 @pytest.mark.parametrize("cls", [optim.SGD, optim.Adagrad, optim.SparseAdam])
 def test_sparse_tables_step_as_in_torch_and_in_one_launch(device, launches, cls):
     sides = pair(cls, params_on(device, (9, 4), (5, 3), (7, 4)), lr=0.1)

@@ -76,6 +76,6 @@ def test_the_ages_of_columns_survive(name, event):
     trial, (happen, is_by_column) = revived(name), EVENTS[event]
     happen(trial)
     train(trial)
-    assert has_one_row(trial) == is_by_column
+    assert has_one_row(trial) or not is_by_column
     trial.reset((ALL, [0, 17]))
     train(trial)

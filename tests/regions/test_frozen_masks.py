@@ -1,6 +1,5 @@
 """A frozen mask that stays needs no clock for each element, and nothing else shows that."""
 
-
 import pytest
 import torch
 from torch import optim
