@@ -96,6 +96,16 @@ def add_gradient_hook(tensor: Tensor, key: Hashable, hook: Hook) -> None:
         tensor.requires_grad_(trains)
 
 
+def hook_new_leaf(leaf: Tensor, before: Hook, after: Hook) -> None:
+    """Around the accumulation of its gradient. torch's handles would take most of the time."""
+    if _HAS_HOOK_TABLE:
+        leaf._backward_hooks = OrderedDict(own=before)
+        leaf._post_accumulate_grad_hooks = OrderedDict(own=after)
+    else:
+        leaf.register_hook(before)
+        leaf.register_post_accumulate_grad_hook(after)
+
+
 def gradient_hooks(tensor: Tensor) -> dict[Any, Hook]:
     """The live table, if the tensor has one."""
     hooks = tensor._post_accumulate_grad_hooks if _HAS_HOOK_TABLE else _own_tables.get(tensor)

@@ -6,6 +6,8 @@ can therefore read and write any grid of the tensor that is at least that deep.
 
 import functools
 import math
+from itertools import starmap
+from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
 import attrs
@@ -14,6 +16,8 @@ from torch import Tensor
 
 from optimgr._kernels import reference
 from optimgr._kernels.tables import Rows
+
+_BOUNDS = attrgetter("start", "stop", "step")
 
 
 @attrs.frozen
@@ -33,8 +37,10 @@ class Window:
 
     @property
     def depth(self) -> int:
-        cut = [dim for dim, size in enumerate(self.shape) if len(self.ranges[dim]) != size]
-        return cut[-1] + 1 if cut else 0
+        depth = len(self.shape)
+        while depth and len(self.ranges[depth - 1]) == self.shape[depth - 1]:
+            depth -= 1
+        return depth
 
     @property
     def is_empty(self) -> bool:
@@ -42,7 +48,7 @@ class Window:
 
     def read(self, tensor: Tensor) -> Tensor:
         """A view."""
-        return tensor[tuple(slice(r.start, r.stop, r.step) for r in self.ranges[: tensor.ndim])]
+        return tensor[tuple(starmap(slice, map(_BOUNDS, self.ranges[: tensor.ndim])))]
 
     def write(self, tensor: Tensor, values: Tensor | complex) -> None:
         self.read(tensor)[...] = values  # type: ignore[assignment]

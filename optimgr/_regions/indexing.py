@@ -22,6 +22,9 @@ def pick(index: Index, shape: torch.Size, device: torch.device) -> _Picked:
     """`tensor[index]` is that region of it, in that shape. Cells may repeat."""
     if isinstance(index, Tensor) and index.dtype is torch.int64 and index.ndim and shape:
         return _rows(_within(index, shape[0], 0, device), shape)
+    if type(index) is tuple and len(index) <= len(shape) and set(map(type, index)) == {slice}:
+        ranges = *map(_sliced, index, shape), *map(range, shape[len(index) :])
+        return Window(shape, ranges), tuple(map(len, ranges))
     items = _by_dimension(index, shape, device)
     cuts = [item for item in items if item is not None]
     if not any(isinstance(item, Tensor) for item in cuts):
@@ -131,16 +134,20 @@ def _is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
 
 
+def _sliced(item: slice, size: int) -> range:
+    try:
+        picked = range(size)[item]
+    except (TypeError, ValueError) as error:
+        raise InvalidValueError(f"{item} is no valid slice: {error}.") from error
+    if picked.step < 0:
+        raise InvalidValueError("the step of a slice must be positive.")
+    return picked if len(picked) > 1 else range(picked.start, picked.start + len(picked))
+
+
 def _within(item: int | slice | Tensor, size: int, dim: int, device: torch.device) -> Any:
     """`item` with no negative position. A tensor is copied, since its owner may change it."""
     if isinstance(item, slice):
-        try:
-            picked = range(size)[item]
-        except (TypeError, ValueError) as error:
-            raise InvalidValueError(f"{item} is no valid slice: {error}.") from error
-        if picked.step < 0:
-            raise InvalidValueError("the step of a slice must be positive.")
-        return picked if len(picked) > 1 else range(picked.start, picked.start + len(picked))
+        return _sliced(item, size)
     if isinstance(item, int):
         low = high = item
     else:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, cast
 from weakref import WeakSet, ref
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -86,31 +87,37 @@ class Parts:
 
 def _view(parameter: Tensor, window: Window, shape: tuple[int, ...]) -> Tensor:
     """A leaf of its own, since a view that comes out of a custom Function dies with a step."""
-    made_from = _whereabouts(parameter)
-
-    @never_compiled
-    def hand_over(leaf: Tensor) -> None:
-        values, leaf.grad = leaf.grad, None
-        if _whereabouts(parameter) != made_from:
-            raise _stale("was resized, moved or converted")
-        if parameter.requires_grad and values is not None:
-            if values.requires_grad and torch.is_grad_enabled():  # Under `create_graph`.
-                more = Spread.apply(values.reshape(window.extent), window, parameter.detach())
-                parameter.grad = more if parameter.grad is None else parameter.grad + more
-            elif not window.is_empty:
-                _deposit(parameter, Piece(window, values.detach().reshape(window.extent)))
-            native.run_own_gradient_hooks(parameter)
-
-    leaf = window.read(parameter.detach()).view(shape).detach()
+    values = window.read(parameter.detach())
+    leaf = (values if values.shape == shape else values.view(shape)).detach()
     if not leaf.is_inference():
-        leaf.requires_grad_().register_post_accumulate_grad_hook(hand_over)
-        leaf.register_hook(partial(_drop_leftover, ref(leaf)))
+        hand_over = partial(_hand_over, parameter, window, _whereabouts(parameter))
+        native.hook_new_leaf(leaf.requires_grad_(), partial(_drop_leftover, ref(leaf)), hand_over)
     # A copy of a model that keeps this part needs a part of its own parameter, not a bare leaf.
     vars(leaf).update(
         __reduce_ex__=lambda _: (operator.getitem, (Parts(parameter), _index_of(window, shape))),
         __deepcopy__=lambda memo: _view(copy.deepcopy(parameter, memo), window, shape),
     )
     return leaf
+
+
+@never_compiled
+def _hand_over(parameter: Tensor, window: Window, made_from: object, leaf: Tensor) -> None:
+    values, leaf.grad = leaf.grad, None
+    if _whereabouts(parameter) != made_from:
+        raise _stale("was resized, moved or converted")
+    if not parameter.requires_grad or values is None:
+        return
+    if values.requires_grad and torch.is_grad_enabled():  # Under `create_graph`.
+        more = Spread.apply(values.to_dense().reshape(window.extent), window, parameter.detach())
+        parameter.grad = more if parameter.grad is None else parameter.grad + more
+    elif type(values) is RegionGradient or values.is_sparse:  # From a part of this part.
+        among = window.cells(parameter.ndim, parameter.device)
+        for cells, each in (piece.as_cells(leaf.ndim) for piece in pieces_of(values)):
+            _deposit(parameter, Piece(attrs.evolve(among, flat=among.flat[cells.flat]), each))
+    elif all(extent := window.extent):
+        is_ready = values.shape == extent and not values.requires_grad
+        _deposit(parameter, Piece(window, values if is_ready else values.detach().reshape(extent)))
+    native.run_own_gradient_hooks(parameter)
 
 
 @never_compiled

@@ -346,3 +346,14 @@ def test_a_list_of_rows_ignores_the_default_device():
     (p,) = make_params((5, 3))
     with torch.device("meta"):
         assert torch.equal(part(p)[[1]], p[1:2])
+
+
+@pytest.mark.parametrize("inner", [slice(2, 4), [2, 0, 2], (1, slice(1, 3)), 3], ids=str)
+@pytest.mark.parametrize("outer", [slice(1, 7), (slice(0, 8, 2), slice(1, 4))], ids=str)
+def test_a_part_of_a_view_trains_its_own_elements_alone(outer, inner):
+    p, twin = (nn.Parameter(torch.arange(1.0, 41).view(8, 5)) for _ in range(2))
+    manager = OptimizerManager(torch.optim.SGD([p], lr=0.25, weight_decay=1))
+    part(part(p)[outer])[inner].square().sum().backward()
+    manager.step()
+    twin[outer][inner].square().sum().backward()
+    assert torch.equal(p, torch.where(twin.grad != 0, twin - 0.25 * (twin.grad + twin), twin))

@@ -4,13 +4,14 @@ import functools
 import math
 import struct
 from collections.abc import Sequence
+from operator import attrgetter, mul
 from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from optimgr._kernels.cpu.loops import KEPT_BYTES, TABLE_BYTES
-from optimgr._kernels.tables import Ranges, Touch, cell_sizes
+from optimgr._kernels.tables import Touch, cell_sizes
 
 T = TypeVar("T")
 
@@ -44,6 +45,7 @@ _NAMES = " ".join(_FIELDS).split()
 JOB = np.dtype([*((name, "i8") for name in _NAMES), ("scalar0", "f8"), ("scalar1", "f8")])
 _pack = struct.Struct(f"{len(_NAMES)}q2d").pack
 _NO_CLOCKS = (0,) * 6
+_START, _STEP = attrgetter("start"), attrgetter("step")
 
 
 class Jobs:
@@ -105,15 +107,20 @@ class Jobs:
 
     def _list(self, touch: Touch, sizes: Sequence[int]) -> tuple[int, ...]:
         """The fields for its windows, and the offsets between which they all lie."""
-        listed = [_lines(ranges, sizes) for ranges in touch.windows]
-        first, fields = len(self._windows), max(map(len, listed))
-        addresses = map(Tensor.data_ptr, touch.values) if touch.values else [0] * len(listed)
-        for address, window in zip(addresses, listed, strict=True):
-            padding = [1, sizes[0]] * ((fields - len(window)) // 2)
-            self._windows += address, *window[:3], *padding, *window[3:]
-            self.work += window[2] * math.prod(window[3::2])
-        low, high = min(each[0] for each in listed), max(each[1] for each in listed)
-        return len(listed), first, fields + 1, low, high
+        count, depth = len(touch.windows), len(touch.windows[0])
+        sizes, strides = tuple(sizes[: depth + 1]), sizes[1:]
+        forms = [_lines(sizes, *map(len, each), *map(_STEP, each)) for each in touch.windows]
+        first, fields, low, high = len(self._windows), max(map(len, forms)), sizes[0], 0
+        addresses = map(Tensor.data_ptr, touch.values) if touch.values else [0] * count
+        for address, ranges, form in zip(addresses, touch.windows, forms, strict=True):
+            corner, (span, work, length, *repeats) = (
+                sum(map(mul, map(_START, ranges), strides)),
+                form,
+            )
+            padding = [1, sizes[0]] * ((fields - len(form)) // 2)
+            self._windows += address, corner, corner + span, length, *padding, *repeats
+            self.work, low, high = self.work + work, min(low, corner), max(high, corner + span)
+        return count, first, fields + 1, low, high
 
     def _keep(self, item: T) -> T:
         self._kept.append(item)
@@ -132,17 +139,20 @@ def _mask(grid: Tensor | None, sizes: Sequence[int], unit: int) -> tuple[int, in
     return (0, 1) if grid is None else (grid.data_ptr(), sizes[grid.ndim] // unit)
 
 
-def _lines(ranges: Ranges, sizes: Sequence[int]) -> list[int]:
-    """A window's fields but the first. Dimensions that follow on from each other become one."""
-    corner, end, length, repeats = 0, 0, sizes[len(ranges)], list[int]()
-    for dim in reversed(range(len(ranges))):
-        picked, size = ranges[dim], sizes[dim + 1]
-        count, stride = len(picked), picked.step * size
-        corner, end = corner + picked[0] * size, end + picked[-1] * size
+@functools.lru_cache(1024)
+def _lines(sizes: tuple[int, ...], *form: int) -> tuple[int, ...]:
+    """From a count and then a step for each dimension: a window's span, its size and its lines.
+
+    Dimensions that follow on from each other become one.
+    """
+    depth, span, length, repeats = len(sizes) - 1, sizes[-1], sizes[-1], list[int]()
+    for dim in reversed(range(depth)):
+        count, stride = form[dim], form[depth + dim] * sizes[dim + 1]
+        span += (count - 1) * stride
         if not repeats and stride == length:
             length *= count
         elif repeats and stride == repeats[0] * repeats[1]:
             repeats[0] *= count
         elif count > 1:
             repeats[:0] = count, stride
-    return [corner, end + sizes[len(ranges)], length, *(repeats or (1, sizes[0]))]
+    return span, length * math.prod(repeats[::2]), length, *(repeats or (1, sizes[0]))
