@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimgr._kernels.layout import require_memory
+from optimgr._kernels.layout import is_one_stretch, require_memory
+from optimgr._native.pages import on_huge_pages
+
+_LARGE = 32 << 20  # Bytes. malloc maps such memory anew, and its page faults outlast the copying.
 
 
 def mapped(change: Callable[[Any, Any], Any], value: Any, key: Any = None) -> Any:
@@ -27,6 +30,8 @@ def cloned(value: Any, device: torch.device | str | None = None) -> Any:
         return copy.deepcopy(value)
     require_memory(value)
     with torch.inference_mode(False):  # Its tensors could not be updated afterwards.
+        if type(value) is Tensor and is_one_stretch(value) and value.nbytes > _LARGE:
+            return on_huge_pages(torch.empty_like(value, device=device)).copy_(value.detach())
         return value.detach().to(device or value.device, copy=True)
 
 

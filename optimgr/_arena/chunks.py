@@ -1,29 +1,24 @@
-"""Where the memory of a chunk comes from, and huge pages for it and for large tensors.
+"""Where the memory of a chunk comes from.
 
 On Linux a large CPU chunk is a mapping of its own. In malloc's heap, small tensors would settle
-where freed chunks had been, and under churn the process would keep growing. Huge pages are only
-asked for: nothing depends on their being given.
+where freed chunks had been, and under churn the process would keep growing.
 """
 
-import ctypes
-import functools
 import mmap
 import sys
 import weakref
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from optimgr._native.pages import on_huge_pages
+
 _MAPPED_FROM = 256 << 10  # Bytes.
 # Mappings that nothing uses any more, smallest first. New pages make compaction thrice as slow.
 _spare: list[mmap.mmap] = []
 _MOST_SPARE = 2
-_HUGE_PAGE = 2 << 20
-_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25  # The second is in Linux since 6.1.
-_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def new_chunk(capacity: int, device: torch.device, *, at_once: bool = False) -> Tensor:
@@ -60,31 +55,3 @@ def _keep(pages: mmap.mmap) -> None:
     _spare.append(pages)
     _spare.sort(key=len)
     del _spare[:-_MOST_SPARE]
-
-
-def on_huge_pages(tensor: Tensor) -> Tensor:
-    """Ask for them for a new, untouched tensor, as numpy does. It takes far fewer page faults."""
-    _advise(tensor, _MADV_HUGEPAGE)
-    return tensor
-
-
-def move_to_huge_pages(tensor: Tensor) -> None:
-    """Put a tensor that is in use on them, at its address, which makes random rows quicker."""
-    if _are_allowed():
-        _advise(tensor, _MADV_COLLAPSE)
-
-
-def _advise(tensor: Tensor, advice: int) -> None:
-    if _libc is not None and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
-        skip = -tensor.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(tensor.data_ptr() + skip), tensor.nbytes - skip
-        _libc.madvise(start, ctypes.c_size_t(size), advice)
-
-
-@functools.cache
-def _are_allowed() -> bool:
-    """Linux would move memory even where the machine's owner has switched them off."""
-    try:
-        return "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
-    except OSError:
-        return False

@@ -74,15 +74,18 @@ def gradient_of(tensor: Any, python: Any) -> Any:
 
 
 @inlined
+def is_sparse(tensor: Any, python: Any, found: Any) -> Any:
+    """`describe` refuses one too, but by a C++ exception, which takes most of a millisecond."""
+    if not (python.layout and _is_plain(tensor, python)):
+        return False
+    failed = call_c(python.layout, tensor + 8 * python.to_body, found)
+    return failed != 0 or pointer(found, _STRIDED)[0] != _STRIDED
+
+
+@inlined
 def describe(tensor: Any, python: Any, found: Any) -> Any:
     """Write a DLTensor to the first six words at `found`, if it is a plain tensor that has one."""
     if not _is_plain(tensor, python):
-        return False
-    # torch refuses a sparse tensor with a C++ exception, which takes most of a millisecond.
-    if python.layout and (
-        call_c(python.layout, tensor + 8 * python.to_body, found)
-        or pointer(found, _STRIDED)[0] != _STRIDED
-    ):
         return False
     if call_c(python.describe, tensor, found) != 0:
         _clear_error()

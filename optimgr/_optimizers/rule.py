@@ -77,6 +77,12 @@ class Reading(NamedTuple):
     needed: Ints  # A bit for each plane, or -1 where no kernel can step the group.
 
 
+@functools.lru_cache(8)
+def _reading(kernel: Kernel, records: bytes, *needed: int) -> Reading:
+    """Options seldom change, and making the arrays takes longer than reading them."""
+    return Reading(np.frombuffer(bytearray(records), kernel.record), np.array(needed, np.int64))
+
+
 @attrs.frozen
 class Plane:
     """A state tensor with one value for each of the parameter's."""
@@ -182,7 +188,7 @@ class Rule:
                 needed[key] = always
                 for bit, position in switched:
                     needed[key] |= bit if values[position] else 0
-        return Reading(np.frombuffer(records, self.kernel.record), np.array(needed, np.int64))
+        return _reading(self.kernel, bytes(records), *needed)
 
     def needed(self, group: Group) -> int:
         """A bit for each listed plane that a group's options call for."""

@@ -90,6 +90,8 @@ class Cells:
         listed[index] = values  # type: ignore[assignment]
 
     def cells(self, depth: int, device: torch.device) -> "Cells":
+        if depth == self.depth and device == self.flat.device:
+            return self
         flat = self.flat.to(device)
         if depth > self.depth:
             flat = Rows(flat, self.depth).deepened(self.shape, depth).flat

@@ -23,7 +23,7 @@ def pick(index: Index, shape: torch.Size, device: torch.device) -> _Picked:
     if isinstance(index, Tensor) and index.dtype is torch.int64 and index.ndim and shape:
         return _rows(_within(index, shape[0], 0, device), shape)
     if type(index) is tuple and len(index) <= len(shape) and set(map(type, index)) == {slice}:
-        ranges = *map(_sliced, index, shape), *map(range, shape[len(index) :])
+        ranges = *map(_sliced, cast(Any, index), shape), *map(range, shape[len(index) :])
         return Window(shape, ranges), tuple(map(len, ranges))
     items = _by_dimension(index, shape, device)
     cuts = [item for item in items if item is not None]

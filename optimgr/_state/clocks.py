@@ -72,6 +72,12 @@ class Clocks:
         keys = [key for key in ("step", *self.scalars) if key in entry]
         self.shown = {key: (entry[key], float(entry[key])) for key in keys}
 
+    def show_count(self, count: int) -> None:
+        """A cell has reached it."""
+        if count > self.shown["step"][1]:
+            show(self.entry, {"step": count})
+            self.shown["step"] = (held := self.entry["step"]), float(held)
+
     def describes(self, entry: Entry) -> bool:
         """Whether `entry` is this state still, perhaps in a new dict or on another device."""
         pairs = ((v, self.entry.get(key)) for key, v in entry.items() if isinstance(v, Tensor))

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from optimgr._arena import ledger
-from optimgr._arena.chunks import on_huge_pages
 from optimgr._copying import mapped
 from optimgr._kernels.layout import Layout, has_memory, require_memory
+from optimgr._native.pages import on_huge_pages
 from optimgr._optimizers.rule import Entry, Group, Rule
 
 
@@ -72,7 +72,7 @@ def relaid(value: Tensor, layout: Layout) -> Tensor:
     """A copy of `value` that lies in memory as `layout` says."""
     require_memory(value)
     with torch.inference_mode(False):
-        return layout.empty().copy_(value.detach().to_dense())
+        return on_huge_pages(layout.empty()).copy_(value.detach().to_dense())
 
 
 def converted(entry: Entry, old: Layout, new: Layout, rule: Rule) -> Entry:

@@ -4,9 +4,9 @@ import attrs
 import torch
 from torch import Tensor
 
-from optimgr._arena.chunks import on_huge_pages
 from optimgr._copying import cloned
 from optimgr._kernels.layout import Layout, require_memory
+from optimgr._native.pages import on_huge_pages
 from optimgr._optimizers.rule import Entry, Group, Rule
 from optimgr._regions import Cells, Piece, Region, Window, deepened, union
 from optimgr._regions.gradient import RegionGradient, as_sparse, pieces_of

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from optimgr._arena import ledger
-from optimgr._arena.chunks import move_to_huge_pages
 from optimgr._columns import Ints, split_by
 from optimgr._copying import tensors_in
 from optimgr._errors import warn
 from optimgr._guard import Guard
 from optimgr._kernels.layout import Layout, is_one_stretch
 from optimgr._kernels.routing import Backends
+from optimgr._native.pages import move_to_huge_pages
 from optimgr._native.tensors import is_unobserved
 from optimgr._optimizers.rule import Entry, Group
 from optimgr._regions import Region, coverage
@@ -199,12 +199,15 @@ class StateStore:
             held.rows_differ = True
         return before and attrs.evolve(before.deepened(tensor.shape[1:], depth), rows=len(tensor))
 
-    def open_cells(self, slot: int, depth: int) -> tuple[Entry, Clocks]:
-        """The live entry, and clocks at least `depth` deep, for `set_clocks` to take back."""
+    def open_cells(self, slot: int, depth: int, *, to_add: bool = True) -> tuple[Entry, Clocks]:
+        """The live entry, and clocks at least `depth` deep, for `set_clocks` to take back.
+
+        Unless grids are `to_add`, they may be the store's own, which are attached to the entry.
+        """
         tensor, entry = self.table.tensors[slot], self.loosened(slot)
         before = self.clocks(slot) or Clocks.of(entry, tensor, self.table.rule)
         if depth <= before.ticks.ndim:
-            return entry, before.reopened()
+            return entry, before.reopened() if to_add else before
         clocks = before.deepened(tensor.shape, depth)
         for large in filter(is_one_stretch, (tensor, clocks.ticks, *tensors_in(entry))):
             move_to_huge_pages(large)

@@ -87,20 +87,20 @@ def clear(table: ParamTable, set_to_none: bool, only: Only) -> None:
     return None
 
 
-def sort_out(table: ParamTable, store: StateStore, found: Found) -> tuple[Mask, Mask]:
-    """Whether each needs a region step, and whether its gradient is dense."""
-    regional = table.columns.regional[found.slots]
-    for i in regional.nonzero()[0].tolist():
-        slot = int(found.slots[i])
-        partial = _is_partial(table, slot, found.grads[i]) or slot in table.frozen_cells
-        regional[i] = partial or store.has_clocks(slot)
-    dense = np.array([not (type(g) is RegionGradient or g.is_sparse) for g in found.grads], bool)
-    if len(others := (~(regional | dense)).nonzero()[0]):
-        keys, groups = table.columns.group[found.slots[others]].tolist(), table.groups.by_key
-        is_stock = {key: table.rule.steps_sparse(groups[key].options) for key in set(keys)}
-        pairs = zip(others.tolist(), keys, strict=True)
-        regional[others] = [not (is_stock[key] and found.grads[i].is_sparse) for i, key in pairs]
-    return regional, dense
+def sort_out(table: ParamTable, store: StateStore, found: Found) -> tuple[list[int], list[int]]:
+    """The positions of those that need a region step, and of those with a stock sparse step."""
+    regional, sparse = list[int](), list[int]()
+    flags = table.columns.regional[found.slots].tolist()
+    for i, (slot, grad) in enumerate(zip(found.slots.tolist(), found.grads, strict=True)):
+        if type(grad) is RegionGradient or (flags[i] and _has_regions(table, store, slot, grad)):
+            regional.append(i)
+        elif grad.is_sparse:
+            (sparse if table.rule.steps_sparse(table.options_of(slot)) else regional).append(i)
+    return regional, sparse
+
+
+def _has_regions(table: ParamTable, store: StateStore, slot: int, grad: Tensor) -> bool:
+    return _is_partial(table, slot, grad) or slot in table.frozen_cells or store.has_clocks(slot)
 
 
 def check(table: ParamTable, found: Found) -> None:
@@ -151,10 +151,10 @@ def clip_grad_norm(table: ParamTable, store: StateStore, max_norm: Any, norm_typ
     conform(store, found.slots, found.tensors, values=False)
     used: list[Tensor] = []
     check(table, found)
-    regional = sort_out(table, store, found)[0].tolist()
-    for slot, grad, apart in zip(found.slots.tolist(), found.grads, regional, strict=True):
-        if apart or grad.is_sparse:
-            pieces = as_pieces(table, slot, grad) if apart else pieces_of(grad)
+    regional = set(sort_out(table, store, found)[0])
+    for i, (slot, grad) in enumerate(zip(found.slots.tolist(), found.grads, strict=True)):
+        if i in regional or grad.is_sparse:
+            pieces = as_pieces(table, slot, grad) if i in regional else pieces_of(grad)
             used += [piece.values for piece in pieces]
         elif grad.numel():
             used.append(grad)

@@ -39,8 +39,9 @@ class Launches:
         self._lanes: dict[tuple[int, int], Lane | None] = {}
         self._backends: dict[Lane, Backend] = {}
 
-    def lane_for(self, key: int, layout: int) -> Lane | None:
-        """For tensors of that group and layout. None if no kernel can step their regions."""
+    def lane_for(self, slot: int) -> Lane | None:
+        """None if no kernel can step its regions."""
+        key, layout = self._table.columns.group.item(slot), self._table.columns.layout.item(slot)
         if (key, layout) not in self._lanes:
             layouts = self._table.layouts
             lane = layouts.lanes[layouts.lane[layout]]
@@ -50,8 +51,9 @@ class Launches:
                 self._lanes[key, layout], self._backends[lane] = lane, backend
         return self._lanes[key, layout]
 
-    def add(self, lane: Lane, slot: int, key: int, given: Given, *, as_stock: bool) -> None:
+    def add(self, lane: Lane, slot: int, given: Given, *, as_stock: bool) -> None:
         """`as_stock` keeps one count for the tensor, as torch's sparse steps do."""
+        key = self._table.columns.group.item(slot)
         tensor, depth, needed = self._table.tensors[slot], given.depth, self._needed[key]
         values = [_raw(each, tensor) for each in given.values]
         dense = None if given.dense is None else _raw(given.dense, tensor)
@@ -68,7 +70,7 @@ class Launches:
         elif given.is_whole:
             clocks = store.open_columns(slot)
         if clocks is None and not as_stock and (depth or store.has_clocks(slot)):
-            clocks = store.open_cells(slot, depth)[1]
+            clocks = store.open_cells(slot, depth, to_add=bool(change or rule.scalars))[1]
         planes, grids = [state.get(plane.key) for plane in rule.planes], []
         wide = any(binding.is_wide(state[name]) for name in rule.scalar_keys)
         if clocks is None:
@@ -109,6 +111,9 @@ class Launches:
         reached = dict(zip(rule.scalar_keys, scalars, strict=False))
         if clocks is not None and not touch.grids:
             clocks.assign({**reached, "step": count if rule.counts_steps else 1})
+        if clocks is not None and "step" in clocks.shown:  # They are the store's own.
+            clocks.show_count(count)
+            return
         if rule.counts_steps and (clocks is None or count >= binding.steps_in(entry)):
             show(entry, {**reached, "step": count})
         if clocks is not None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from optimgr._columns import Ints, Mask
+from optimgr._columns import Ints
 from optimgr._edit import Edit
 from optimgr._guard import Admits, Guard
 from optimgr._native import optimizers as native
@@ -121,15 +121,17 @@ class Stepper:
         table, store, rule = self._table, self._store, self._table.rule
         found = self._thawed(gradients.among(table, slots))
         addresses = conform(store, found.slots, found.tensors, values=True)
-        regional, is_dense = gradients.sort_out(table, store, found)
-        taken, steps = np.zeros(len(found), np.bool_), []
-        if np.count_nonzero(whole := is_dense & ~regional):
+        regional, sparse = gradients.sort_out(table, store, found)
+        steps, planned = self._plan_regions(found, regional, sparse, reading)
+        if planned and len(planned) == len(found):
+            return None, steps
+        if len(regional) + len(sparse) < len(found):
             self._load_probe(len(found))
-            taken = dense.plan(store, found, addresses * whole, reading, launches)
-        if np.count_nonzero(whole) < len(found):
-            steps = self._plan_regions(found, ~whole, regional, taken, reading)
-            if np.count_nonzero(taken) == len(found):
-                return None, steps
+        addresses[regional + sparse] = 0
+        taken = dense.plan(store, found, addresses, reading, launches)
+        taken[planned] = True
+        if planned and taken.all():
+            return None, steps
         gradients.check(table, own := found.where(~taken))
         for key in np.unique(table.columns.group[own.slots]).tolist() if rule.stock else ():
             opts.check_usable(table.groups.by_key[key], table.optimizer.defaults)
@@ -144,32 +146,29 @@ class Stepper:
             table.probe = layouts.load_probe(table.columns.rows.dtype)
 
     def _plan_regions(
-        self, found: Found, among: Mask, regional: Mask, taken: Mask, reading: Reading | None
-    ) -> list[RegionStep]:
-        """Those that are not `regional` have a stock sparse step. It notes what it has `taken`."""
-        table, rule, steps = self._table, self._table.rule, list[RegionStep]()
-        kernels, at = Launches(self._store, reading), among.nonzero()[0]
-        rows = table.columns.rows[slots := found.slots[at]]
-        facts = at, slots, rows["group"], rows["layout"], regional[at]
-        for i, slot, key, layout, is_regional in zip(*(f.tolist() for f in facts), strict=True):
-            tensor, grad = found.tensors[i], found.grads[i]
-            if not is_regional:
-                fit = rule.has_sparse_kernel(table.groups.by_key[key].options, tensor.dtype)
-                lane = kernels.lane_for(key, layout) if fit else None
-                if lane and (given := touching.as_stock(table, tensor, grad)):
-                    kernels.add(lane, slot, key, given, as_stock=True)
-                    taken[i] = True
-            elif lane := kernels.lane_for(key, layout):
-                if given := touching.as_given(table, slot, grad):
-                    kernels.add(lane, slot, key, given, as_stock=False)
-            else:
+        self, found: Found, regional: list[int], sparse: list[int], reading: Reading | None
+    ) -> tuple[list[RegionStep], list[int]]:
+        """Also returns the positions that need no other step."""
+        table, steps, planned = self._table, list[RegionStep](), regional.copy()
+        kernels, slots = Launches(self._store, reading), found.slots.tolist()
+        for i in regional:
+            slot, grad = slots[i], found.grads[i]
+            if not table.columns.regional[slot]:
+                steps.append(partial(table.mark_regional, [slot]))
+            if not (lane := kernels.lane_for(slot)):
                 with torch.no_grad():
                     if pieces := touching.as_pieces(table, slot, grad):
                         steps.append(cohorts.plan(table, self._store, slot, pieces))
-        if np.count_nonzero(regional):
-            taken |= regional
-            steps.append(partial(table.mark_regional, found.slots[regional]))
-        return [*kernels.plan(), *steps]
+            elif given := touching.as_given(table, slot, grad):
+                kernels.add(lane, slot, given, as_stock=False)
+        for i in sparse:
+            slot, tensor = slots[i], found.tensors[i]
+            fit = table.rule.has_sparse_kernel(table.options_of(slot), tensor.dtype)
+            lane = kernels.lane_for(slot) if fit else None
+            if lane and (given := touching.as_stock(table, tensor, found.grads[i])):
+                kernels.add(lane, slot, given, as_stock=True)
+                planned.append(i)
+        return [*kernels.plan(), *steps], planned
 
     def _hand_over(
         self, step: Callable[..., Any], closure: Closure | None, check: Closure, only: Only
@@ -189,7 +188,7 @@ class Stepper:
     def _refuse_regions(self, only: Only) -> None:
         gradients.check(self._table, found := self._find(only, tracked=True))
         regional = gradients.sort_out(self._table, self._store, found)[0]
-        self._plan_regions(found, regional, regional, regional.copy(), None)
+        self._plan_regions(found, regional, [], None)
 
     def _find(self, only: Only, *, tracked: bool) -> Found:
         table, store = self._table, self._store

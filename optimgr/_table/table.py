@@ -92,13 +92,14 @@ class ParamTable:
         return list(map(self.tensors.__getitem__, slots.tolist()))
 
     def record_of(self, slot: int) -> GroupRecord:
-        return self.groups.by_key[int(self.columns.group[slot])]
+        return self.groups.by_key[self.columns.group.item(slot)]
 
     def options_of(self, slot: int) -> dict[str, Any]:
-        return self.record_of(slot).options if self.columns.group[slot] else {}
+        key = self.columns.group.item(slot)
+        return self.groups.by_key[key].options if key else {}
 
     def layout_of(self, slot: int) -> Layout:
-        return self.layouts[self.columns.layout[slot]]
+        return self.layouts[self.columns.layout.item(slot)]
 
     def locate(self, slots: Ints, tensors: list[Tensor]) -> Ints:
         """The address of each tensor that is laid out like its slot's parameter. See `Layouts`."""

@@ -357,3 +357,22 @@ def test_a_part_of_a_view_trains_its_own_elements_alone(outer, inner):
     manager.step()
     twin[outer][inner].square().sum().backward()
     assert torch.equal(p, torch.where(twin.grad != 0, twin - 0.25 * (twin.grad + twin), twin))
+
+
+@pytest.mark.parametrize("kept_as", ["tensor", "view", "array", "from array", "nothing"])
+def test_a_large_gradient_that_others_write_to_later_stays_as_it_came(kept_as):
+    p, rows = nn.Parameter(torch.zeros(3000, 32)), torch.arange(2000)
+    manager, kept = OptimizerManager(torch.optim.SGD([p], lr=1)), []
+
+    def pass_on(gradient):
+        new = torch.from_numpy(gradient.numpy().copy()) if kept_as == "from array" else gradient * 1
+        ways = {"tensor": lambda: new, "view": lambda: new[:], "nothing": lambda: torch.ones(1)}
+        kept.append(ways.get(kept_as, new.numpy)())
+        return new
+
+    (values := part(p)[rows]).register_hook(pass_on)
+    (2 * values).sum().backward()
+    kept[0][:] = 7
+    manager.step()
+    assert p[:2000].unique().tolist() == [-2]
+    assert (kept[0] == 7).all()

@@ -90,7 +90,9 @@ def _locate(tensors: Any, kinds: Any, layouts: Any, constants: Any) -> Any:
     """The address of each tensor in a list that has its layout, else -1."""
     addresses, found = np.empty(len(kinds), np.int64), scratch(6)
     for i in range(len(kinds)):
-        addresses[i] = _address(items_of(tensors)[i], layouts[kinds[i]], constants[0], found)
+        tensor, python, addresses[i] = items_of(tensors)[i], constants[0], -1
+        if not objects.is_sparse(tensor, python, found):
+            addresses[i] = _address(tensor, layouts[kinds[i]], python, found)
     return addresses
 
 
@@ -121,7 +123,8 @@ def _survey(lists: Any, candidates: Any, needed: Any, tables: Any, constants: An
             continue
         layout, value, gradient = layouts[slot.layout], -1, -1
         usual = not (slot.frozen or slot.regional) and needed[slot.group] >= 0
-        if grad and usual and (total == 0 or layout.lane == lane):
+        usual = usual and grad != 0 and not objects.is_sparse(grad, python, found)
+        if usual and (total == 0 or layout.lane == lane):
             value = _address(tensor, layout, python, found)
             gradient = _address(grad, layout, python, found)
         if value < 0 or gradient < 0:
