@@ -24,12 +24,12 @@ from optimgr._kernels.cpu.vectors import (
     Value,
     bytes_in,
     primitive,
-    vector,
+    transposed,
     where,
 )
 
 WIDTH = 8  # Numbers in a vector.
-_AGES, _ENTRY = 4096, 64  # An entry is one line. It has a tag, the age in full, and factors.
+_AGES, _ENTRY = 4096, 64  # An entry is one line. It has a tag, factors, and last the age in full.
 TABLE_BYTES = _AGES * _ENTRY
 _BATCH = 64  # Cells. So few that memory keeps flowing while their factors are worked out.
 _KEPT = 4  # Numbers for each cell of a batch: three factors at most, and whether it is new.
@@ -69,13 +69,16 @@ class _Step:
     def by_age(self, age: Value) -> Values:
         """From the table, into which they are put if they are not there."""
         code, entry = self._code, self._ages[0] + _place(age)
-        tag = self._tag(where(age < _LARGEST, age, _LARGEST))
-        is_other = (code.load(entry, I64) != tag) | (code.load(entry + 8, I64) != age)
+        tag = self._ages[1] << 32 | where(age < _LARGEST, age, _LARGEST)
+        age_at, size = entry + _ENTRY - 8, bytes_in(self._tabled)
+        is_other = (code.load(entry, I64) != tag) | (code.load(age_at, I64) != age)
         with code.when(is_other, likely=False):
             factors = [f.to(self._tabled) for f in self._arithmetic.by_age(self._o, age.to(F64))]
-            for place, value in enumerate([tag, age, *factors] if factors else []):
-                code.store(entry + 8 * place, value)
-        return [code.load(entry + 16 + 8 * place, self._tabled) for place in range(len(factors))]
+            for place, factor in enumerate(factors):
+                code.store(entry + 8 + size * place, factor)
+            for place, value in [(entry, tag), (age_at, age)] if factors else []:
+                code.store(place, value)
+        return [code.load(entry + 8 + size * place, self._tabled) for place in range(len(factors))]
 
     def by_ages(self, ages: Value) -> Values:
         """For a vector of them. Neighbours are often of one age."""
@@ -85,10 +88,6 @@ class _Step:
             factors.extend(factor.repeated(WIDTH) for factor in self.by_age(ages[0].to(I64)))
             return factors
 
-        def gathered(field: int, kind: Any) -> Value:
-            entries = (self._ages[0] + _place(ages)[i].to(I64) for i in _PLACES)
-            return vector([code.load(entry + 8 * field, kind) for entry in entries])
-
         def one_by_one() -> Values:
             found = [code.variable(ages.to(self._tabled)) for _ in factors]
             for place in code.range(code.constant(WIDTH, I64)):
@@ -97,15 +96,18 @@ class _Step:
             return [held.get() for held in found]
 
         def mixed() -> Values:
-            is_other = gathered(0, I64) != self._tag(ages.to(I64))
-            listed = [gathered(2 + place, self._tabled) for place in range(len(factors))]
+            entries = [self._ages[0] + _place(ages)[i].to(I64) for i in _PLACES]
+            fours = range(0, 8 + len(factors) * bytes_in(self._tabled), 16)
+            rows = ([code.load(entry + at, I32, 4) for entry in entries] for at in fours)
+            age, serial, *words = (word for each in rows for word in transposed(each))
+            if self._tabled == F64:
+                pairs = zip(words[::2], words[1::2], strict=True)
+                words = [low.to(I64) | high.to(I64) << 32 for low, high in pairs]
+            listed = [word.bits(self._tabled) for word in words[: len(factors)]]
+            is_other = (age != ages) | (serial != self._ages[1].to(I32))
             return code.either(is_other.any(), one_by_one, lambda: listed)
 
         return code.either(~(ages != ages[0]).any(), alike, mixed)
-
-    def _tag(self, age: Value) -> Any:
-        """One word, so that a vector of them is soon checked."""
-        return self._ages[1] << 32 | age
 
     def advance(self, factors: Values, scalars: Values, wide: Value, first: Value) -> Any:
         """The factors for `update`, and the next scalars, which are float32 unless `wide`."""
@@ -258,8 +260,10 @@ def update_cells(
                     )
                     with code.when(job.unit == 1):
                         update(at, *held)
+                    scaled = code.variable(places * inverse)
                     for offset in code.range(where(job.unit == 1, 0, job.unit * WIDTH), WIDTH):
-                        owners = (places + offset.to(I32)) * inverse >> 20
+                        owners = scaled.get() >> 20
+                        scaled.set(scaled.get() + inverse * WIDTH)
                         update(at + offset, *(each.take(owners) for each in held))
     highest = oldest.get()[0]
     for place in _PLACES:

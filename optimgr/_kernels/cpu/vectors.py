@@ -119,6 +119,23 @@ def vector(items: Sequence[Value]) -> Value:
     return Value(code, held)
 
 
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """Eight vectors of four as four of eight, by the shuffles that every processor has."""
+    code = rows[0].code
+
+    def picked(first: Value, second: Value, places: list[int]) -> Value:
+        order = code.constant(places, I32).held
+        return Value(code, code.builder.shuffle_vector(first.held, second.held, order))
+
+    def woven(first: Value, second: Value, places: list[int]) -> list[Value]:
+        return [picked(first, second, [place + skip for place in places]) for skip in (0, 2)]
+
+    a, b, c, d = (picked(rows[i], rows[i + 4], list(range(8))) for i in range(4))
+    singly, in_pairs = [0, 8, 1, 9, 4, 12, 5, 13], [0, 1, 8, 9, 4, 5, 12, 13]
+    halves = zip(woven(a, b, singly), woven(c, d, singly), strict=True)
+    return [column for pair in halves for column in woven(*pair, in_pairs)]
+
+
 def where(condition: Value, yes: Number, no: Number) -> Value:
     a, b = (code := condition.code).matched(yes, no)
     length = max(condition.length, a.length)
