@@ -166,7 +166,7 @@ class _Lookup(torch.autograd.Function):
         if gradient.requires_grad and torch.is_grad_enabled():
             return Spread.apply(gradient, cells, parameter.detach()), None, None
         # A copy, as autograd may still be using the values elsewhere.
-        piece = Piece(cells, native.copy_of_passing(gradient))
+        piece = Piece(cells, native.lazy_copy(gradient))
         return RegionGradient.of(parameter, [piece], is_merged=False), None, None
 
 

@@ -153,14 +153,15 @@ class Stepper:
         kernels, slots = Launches(self._store, reading), found.slots.tolist()
         for i in regional:
             slot, grad = slots[i], found.grads[i]
-            if not table.columns.regional[slot]:
-                steps.append(partial(table.mark_regional, [slot]))
             if not (lane := kernels.lane_for(slot)):
                 with torch.no_grad():
                     if pieces := touching.as_pieces(table, slot, grad):
                         steps.append(cohorts.plan(table, self._store, slot, pieces))
             elif given := touching.as_given(table, slot, grad):
                 kernels.add(lane, slot, given, as_stock=False)
+        if regional:  # Also if nothing is touched, so that the optimizer's own code is not alone.
+            unmarked = [slots[i] for i in regional if not table.columns.regional.item(slots[i])]
+            steps.append(partial(table.mark_regional, unmarked))
         for i in sparse:
             slot, tensor = slots[i], found.tensors[i]
             fit = table.rule.has_sparse_kernel(table.options_of(slot), tensor.dtype)

@@ -357,7 +357,8 @@ class ParamTable:
         self.mark_regional([*self.restrictions, *self.frozen_cells])
 
     def mark_regional(self, slots: Ints | list[int]) -> None:
-        self.columns.regional[slots] = True
+        if len(slots):
+            self.columns.regional[slots] = True
 
     def set_frozen_cells(self, slot: int, grid: Tensor | None) -> None:
         if grid is None:

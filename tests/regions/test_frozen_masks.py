@@ -129,3 +129,13 @@ def test_a_plain_optimizer_is_refused_the_ages_that_a_mask_left():
     with pytest.raises(OptimgrError, match="differing step counts"):
         trial.manager.unwrap()
     assert type(trial.manager.unwrap(force=True)) is optim.Adam
+
+
+def test_the_optimizers_own_code_leaves_alone_a_tensor_with_no_element_to_step():
+    still, moving = (torch.nn.Parameter(torch.ones(4)) for _ in range(2))
+    manager = OptimizerManager(optim.SGD([still, moving], lr=0.5), backend="torch")
+    manager.freeze(still, index=[0, 1])
+    (still + moving).sum().backward()
+    manager.restrict(still, [1])
+    manager.step()
+    assert (still.tolist(), moving.tolist()) == ([1] * 4, [0.5] * 4)
