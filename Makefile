@@ -8,7 +8,7 @@ REPORT ?= build/gpu-report.md
 .PHONY: test quick bench lint soak gpu-check
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The verbs, regions and checkpoints, without the cases that wait for torch.compile.
 quick: $(VENV)/.dev

@@ -13,6 +13,12 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error:optimgr cannot use")
 
 
+def pytest_collection_modifyitems(items):
+    """Two workers would compile each kernel twice if both began with files that use them all."""
+    first = ("tests/kernels/test_regions.py", "tests/gpu/", "tests/kernels/", "tests/test_")
+    items.sort(key=lambda item: [*map(item.nodeid.startswith, first), True].index(True))
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("cuda"):
         if torch.cuda.device_count() < (needed := marker.kwargs.get("devices", 1)):

@@ -18,10 +18,6 @@ from numba.core.bytecode import FunctionIdentity
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.extending import intrinsic
 
-_COMMON = {"error_model": "numpy", "no_cfunc_wrapper": True}
-called = numba.njit(**_COMMON, no_cpython_wrapper=True)  # For what only kernels call.
-inlined = numba.njit(**_COMMON, no_cpython_wrapper=True, forceinline=True)
-
 BYTES = ir.IntType(8).as_pointer()
 
 # numba tells symbols apart by serial numbers, which start over in each process. Kernels that two
@@ -31,7 +27,7 @@ FunctionIdentity._unique_ids = iter(functools.partial(secrets.randbits, 62), Non
 
 def kernel(function: Callable[..., Any], *, nogil: bool = False) -> Any:
     """An entry point. What it compiles is kept on disk, where that can be written."""
-    dispatcher = numba.njit(**_COMMON, nogil=nogil)(function)
+    dispatcher = numba.njit(error_model="numpy", no_cfunc_wrapper=True, nogil=nogil)(function)
     with suppress(RuntimeError, OSError):
         dispatcher._cache = _Cache(function)
     return dispatcher
@@ -90,21 +86,11 @@ def _sources() -> int:
     return zlib.crc32(b"".join(map(Path.read_bytes, paths)))
 
 
-def pointing(builder: Any, address: Any, kind: Any = BYTES) -> Any:
-    """An integer as a pointer.
-
-    Generating code for `base + offset`, LLVM may take the offset for the pointer. numba optimises
-    that code again in each caller, where an offset of zero would pass for an impossible null.
-    """
-    set.add(builder.function.attributes, "null_pointer_is_valid")  # llvmlite does not list it.
-    return builder.inttoptr(address, kind)
-
-
 @intrinsic
 def pointer(_: Any, address: Any, like: Any) -> Any:
     """A pointer to numbers of the type of `like`."""
     signature = (to := types.CPointer(like))(types.int64, like)
-    return signature, lambda context, code, _, a: pointing(code, a[0], context.get_value_type(to))
+    return signature, lambda context, code, _, a: code.inttoptr(a[0], context.get_value_type(to))
 
 
 @intrinsic(prefer_literal=True)
@@ -128,7 +114,7 @@ def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
     """The two may overlap."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        written, read = (pointing(builder, address) for address in args[:2])
+        written, read = (builder.inttoptr(address, BYTES) for address in args[:2])
         cgutils.raw_memmove(builder, written, read, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
@@ -137,7 +123,7 @@ def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
 @intrinsic
 def fill_bytes(_: Any, target: Any, byte: Any, size: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        cgutils.memset(builder, pointing(builder, args[0]), args[2], args[1])
+        cgutils.memset(builder, builder.inttoptr(args[0], BYTES), args[2], args[1])
 
     return types.void(types.int64, types.uint8, types.int64), emit
 
@@ -148,7 +134,7 @@ def stream_16_bytes(_: Any, target: Any, source: Any) -> Any:
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         vector = ir.VectorType(ir.IntType(64), 2).as_pointer()
-        written, read = (pointing(builder, address, vector) for address in args)
+        written, read = (builder.inttoptr(address, vector) for address in args)
         store = builder.store(builder.load(read, align=1), written, align=16)
         store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
@@ -171,7 +157,7 @@ def prefetch(_: Any, address: Any) -> Any:
         flag = ir.IntType(32)
         signature = ir.FunctionType(ir.VoidType(), [BYTES, flag, flag, flag])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, [pointing(builder, args[0]), flag(0), flag(3), flag(1)])
+        builder.call(function, [builder.inttoptr(args[0], BYTES), flag(0), flag(3), flag(1)])
 
     return types.void(types.int64), emit
 
@@ -183,6 +169,6 @@ def call_c(_: Any, address: Any, first: Any, second: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
         signature = ir.FunctionType(ir.IntType(32), [BYTES, BYTES])
         function = builder.inttoptr(args[0], signature.as_pointer())
-        return builder.call(function, [pointing(builder, arg) for arg in args[1:]])
+        return builder.call(function, [builder.inttoptr(arg, BYTES) for arg in args[1:]])
 
     return types.int32(types.int64, types.int64, types.int64), emit

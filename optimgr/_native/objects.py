@@ -12,7 +12,8 @@ from numba import types
 from torch import Tensor, nn
 
 from optimgr._native import compiler, symbols
-from optimgr._native.compiler import call_c, called, inlined, kernel, pointer, prefetch, scratch
+from optimgr._native.compiler import call_c, kernel, pointer, prefetch, scratch
+from optimgr._native.subroutines import called, inlined
 
 _GRAD = sys.intern("grad")
 _WORDS = {

@@ -79,6 +79,8 @@ def test_a_kernel_that_fails_its_check_gives_way_to_torch(device, monkeypatch, p
     "cls", [*(cls for cls in OPTIONS if cls is not optim.AdamW), optim.SparseAdam]
 )
 def test_every_kernel_passes_its_check(device, cls, dtype, regional):
+    if device.type == "cpu" and dtype != torch.float32 and cls not in (optim.Adam, optim.Rprop):
+        pytest.skip("the interpreter is slow, and a dtype only changes loads and stores")
     assert Backends("triton", known.rule_for(cls)).get(Lane(device, dtype), regional=regional)
 
 

@@ -27,11 +27,12 @@ def test_it_says_what_is_missing(script, monkeypatch, capsys, tmp_path):
     assert "a CUDA device" in said
 
 
-def test_the_bench_command_accepts_its_line_for_every_workload(script, monkeypatch):
+def test_the_bench_command_accepts_its_line_for_every_family_of_workloads(script, monkeypatch):
     monkeypatch.setattr(machine, "find_device", lambda name: "cpu")
     monkeypatch.setattr(machine, "require_room", lambda *args: None)
     plans = [arguments.plan(command.split()[1:]) for command in script.benchmarks().values()]
-    assert {workload.name for plan in plans for workload, _ in plan.runs} == set(WORKLOADS)
+    families = {workload.name.split("-")[0] for plan in plans for workload, _ in plan.runs}
+    assert families == {name.split("-")[0] for name in WORKLOADS}
 
 
 def test_a_part_that_fails_or_overruns_does_not_stop_the_rest(script, monkeypatch, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import optim
 
-from optimgr import OptimgrError
+from optimgr import OptimgrError, OptimizerManager
 from tests.regions.by_age import RULES, Trial
 from tests.regions.events import (
     UNLIKE,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from optimgr._columns import Ints
 from optimgr._kernels import reference
-from optimgr._kernels.cpu import dense, regions, transfer
+from optimgr._kernels.cpu import dense, flagging, regions, transfer
 from optimgr._kernels.cpu.jobs import DESK_BYTES, JOB, Jobs
 from optimgr._kernels.cpu.team import crew
 from optimgr._kernels.tables import FIELDS, Lane, Options, OutOfRange, Reached, Touch, Transfer
@@ -53,7 +53,7 @@ class NumbaBackend:
             jobs = np.zeros(0, JOB)
             transfer.gather(0, 0, 0, 0, 0, crew())
             reference.gather_rows = _gather_rows
-            self._sort = compiled_for(regions.sort, jobs, _NONE, _NONE)
+            self._sort = compiled_for(flagging.sort, jobs, _NONE, _NONE)
             found = compiled_for(
                 regions.step, jobs, _NONE, _NONE, _NONE, _NONE, options, zero, desks, crew()
             )

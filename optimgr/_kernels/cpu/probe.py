@@ -13,8 +13,9 @@ from optimgr._kernels.cpu.transfer import order_of
 from optimgr._kernels.layout import DEVICE, KIND, SHAPE, STRIDES
 from optimgr._kernels.tables import COUNT, FIELDS, GRAD, GROUP, PARAM, STATE, STEP
 from optimgr._native import objects, tensors as native
-from optimgr._native.compiler import inlined, kernel, pointer, prefetch, scratch
+from optimgr._native.compiler import kernel, pointer, prefetch, scratch
 from optimgr._native.objects import BATCH, CONSTANTS, append, items_of, release
+from optimgr._native.subroutines import inlined
 
 
 def prepare(slots: Rows, layouts: Rows, blocks: Rows, chunks: Rows) -> None:

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-import numba
 import torch
 from llvmlite import ir
 from numba import types
@@ -19,7 +18,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from optimgr._kernels.routing import IMPORTED_IN
-from optimgr._native.compiler import BYTES, called
+from optimgr._native.compiler import BYTES
+from optimgr._native.subroutines import inlined, lowered
 from optimgr._native.symbols import openmp_fork
 
 _SHARES_PER_THREAD = 8  # So that a thread that starts late or runs slowly holds nobody up.
@@ -55,7 +55,7 @@ def shared(body: Callable[..., None]) -> Any:
     It runs on shares that cover `range(total)`, with a thread for each `grain` at most. Threads
     are numbered from 0. Its caller must be a `parallel_kernel`.
     """
-    run = _outlined(called(body))
+    run = _outlined(body)
 
     def share_out(crew: Any, total: Any, grain: Any, args: Any) -> None:
         threads = max(min(crew[1], total // grain), 1)
@@ -63,16 +63,14 @@ def shared(body: Callable[..., None]) -> Any:
         if not run(crew[0], threads, total, total // shares + 1, args):
             raise RuntimeError("A kernel failed.")
 
-    # Inlined by numba, since LLVM would optimise all of `body` once more for a function of its own.
-    return numba.njit(inline="always")(share_out)
+    return inlined(share_out)
 
 
 def _outlined(body: Any) -> Any:
     @intrinsic
     def run(_: Any, fork: Any, threads: Any, total: Any, size: Any, args: Any) -> Any:
         """Whether every share succeeded."""
-        body.compile(arguments := (*[types.int64] * 3, *args))
-        compiled = body.overloads[arguments]
+        compiled = lowered(body, (*[types.int64] * 3, *args))
 
         def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
             fork, threads, total, size, args = values

@@ -6,7 +6,8 @@ import numpy as np
 
 from optimgr._kernels.cpu.team import shared
 from optimgr._native import compiler
-from optimgr._native.compiler import called, copy_bytes, parallel_kernel, pointer, prefetch
+from optimgr._native.compiler import copy_bytes, parallel_kernel, pointer, prefetch
+from optimgr._native.subroutines import called
 
 _WIDEST_DIGIT = 11  # Bits. Its counts stay in the first-level cache.
 _LOOKAHEAD = 3

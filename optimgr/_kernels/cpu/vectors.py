@@ -14,8 +14,6 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from optimgr._native.compiler import pointing
-
 F32, F64 = ir.FloatType(), ir.DoubleType()
 BOOL, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 _BITS = {F32: 32, F64: 64}
@@ -176,11 +174,11 @@ class Code:
         return Value(self, self.builder.call(function, [value.held for value in values]))
 
     def load(self, address: Value, kind: ir.Type, length: int = 1) -> Value:
-        pointer = pointing(self.builder, address.held, _of(kind, length).as_pointer())
+        pointer = self.builder.inttoptr(address.held, _of(kind, length).as_pointer())
         return Value(self, self.builder.load(pointer, align=1))
 
     def store(self, address: Value, value: Value) -> None:
-        pointer = pointing(self.builder, address.held, value.held.type.as_pointer())
+        pointer = self.builder.inttoptr(address.held, value.held.type.as_pointer())
         self.builder.store(value.held, pointer, align=1)
 
     def range(self, stop: Value, step: Value | int = 1) -> Iterator[Value]:
