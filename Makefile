@@ -25,7 +25,7 @@ lint: $(VENV)/.dev
 # Bounds checks are not part of numba's cache key, so they get a cache of their own.
 soak: $(VENV)/.dev
 	OPTIMGR_EXAMPLES=300 NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=build/checked-kernels \
-		$(BIN)/pytest tests/test_state_machine.py $(ARGS)
+		$(BIN)/pytest tests/test_state_machine.py tests/kernels/test_regions.py $(ARGS)
 	$(BIN)/python benchmarks/endurance.py
 
 # Uses $(PYTHON) as it is, with its CUDA build of torch: it installs nothing and needs no network.

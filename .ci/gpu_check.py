@@ -51,7 +51,7 @@ def benchmarks() -> dict[str, str]:
     commands = {"compact, 1 GiB live": f"{BENCH} compact --tensors 4096 --size 65536"}
     # There is time for one of each family, such as skewed-adam for all skewed-*.
     families = {name.split("-")[0]: name for name in reversed(WORKLOADS)}
-    for name in dict.fromkeys([*FIRST, *filter(families.values().__contains__, WORKLOADS)]):
+    for name in dict.fromkeys([*FIRST, *(n for n in WORKLOADS if n in families.values())]):
         defaults = WORKLOADS[name].defaults
         slow = defaults.tensors >= MANY_TENSORS and defaults.steps > FEW_STEPS
         commands[name] = f"{BENCH} {name}" + (f" --steps {FEW_STEPS}" if slow else "")

@@ -440,7 +440,7 @@ def test_any_sequence_of_verbs(name, backend, monkeypatch):
     run_state_machine_as_test(
         lambda: Training(name, backend),
         settings=settings(
-            max_examples=int(examples or 15) // (3 if backend == "triton" else 1),
+            max_examples=int(examples or 12) // (3 if backend == "triton" else 1),
             stateful_step_count=40,
             derandomize=examples is None,
             database=None,

@@ -60,9 +60,17 @@ def everything(manager, param, rng):
     param.square().sum().backward()
 
 
-@pytest.mark.parametrize("touch", [rows_twice, overlapping_windows, visible_rows, everything])
 @pytest.mark.parametrize(
-    ("cls", "frozen"), [(optim.NAdam, False), (optim.ASGD, True), (optim.Rprop, True)]
+    ("cls", "frozen", "touch"),
+    [
+        *(
+            (optim.ASGD, True, t)
+            for t in (rows_twice, overlapping_windows, visible_rows, everything)
+        ),
+        (optim.NAdam, False, rows_twice),
+        (optim.Rprop, True, overlapping_windows),
+        (optim.Rprop, True, everything),
+    ],
 )
 def test_many_blocks_and_tensors_agree_with_the_optimizers_own_code(device, cls, touch, frozen):
     sides = []

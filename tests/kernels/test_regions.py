@@ -129,7 +129,7 @@ def any_index(trial, chance, deepest):
     return chance.choice([trial.some(depth, share), cells, window(chance, shape, depth)])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("OPTIMGR_EXAMPLES", 80))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("OPTIMGR_EXAMPLES", 40))))
 @pytest.mark.parametrize("backend", ["numba", "torch"])
 def test_any_sequence_of_regions(backend, seed):
     chance = random.Random(seed)
