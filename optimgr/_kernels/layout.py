@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from optimgr._errors import ConflictError
 from optimgr._kernels.tables import Lane
-from optimgr._native.tensors import address_to_read
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 Facts = tuple[torch.Size, tuple[int, ...] | None, torch.dtype, torch.device]
@@ -107,7 +106,7 @@ def is_raw(tensor: Tensor) -> bool:
 
 def is_one_stretch(tensor: Tensor) -> bool:
     """Whether raw memory holds its values in row-major order, and it has some."""
-    return is_raw(tensor) and tensor.is_contiguous() and address_to_read(tensor) != 0
+    return is_raw(tensor) and tensor.is_contiguous() and tensor.data_ptr() != 0
 
 
 def facts_of(tensor: Tensor) -> Facts:

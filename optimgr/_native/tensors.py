@@ -24,8 +24,6 @@ increment_versions = private("_C._increment_version", torch.autograd.graph.incre
 # The address of a tensor's C++ object, which `swap_tensors` changes.
 body_of: Callable[[Tensor], int] = private("Tensor._cdata.__get__", Tensor.data_ptr)
 _version = private("Tensor._version.__get__", lambda _: 0)
-# For reading alone. Asking for `data_ptr` counts as a write, and makes a lazy copy a real one.
-address_to_read: Callable[[Tensor], int] = private("Tensor.const_data_ptr", Tensor.data_ptr)
 _lazy_clone, _WORTH_SHARING = private("_lazy_clone"), 1 << 17  # Bytes.
 F = TypeVar("F", bound=Callable[..., Any])
 _modes = private("_C._len_torch_dispatch_stack", lambda: 1)
@@ -153,11 +151,13 @@ def is_unobserved(table: Mapping[Any, dict[str, Any]], key: Any) -> bool:
 def lazy_copy(tensor: Tensor) -> Tensor:
     """A contiguous copy. A large one shares its memory until either is written.
 
-    That must be memory that only torch can reach. It fixes the size of any that numpy has seen.
+    That is only for a temporary, since torch would not notice a write through a raw address.
     """
     if _lazy_clone and tensor.nbytes >= _WORTH_SHARING and type(tensor) is Tensor and tensor.is_cpu:
+        is_alone = any(_holders(tensor)[2:] == alone[2:] for alone in _TENSOR_ALONE)
         storage = tensor.untyped_storage()
-        if storage.nbytes() == tensor.nbytes and tensor.is_contiguous() and storage.resizable():
+        is_all = storage.nbytes() == tensor.nbytes and tensor.is_contiguous()
+        if is_alone and is_all and storage.resizable():  # One that numpy has seen is not.
             return cast(Tensor, _lazy_clone(tensor))
     return tensor.clone(memory_format=torch.contiguous_format)
 

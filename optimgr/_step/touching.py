@@ -82,7 +82,8 @@ def as_given(table: ParamTable, slot: int, grad: Tensor) -> Given | None:
         regions: list[Region] = limits.pop() if limits else [Window.whole(tensor.shape)]
         pieces = [Piece(region, grad) for region in regions]
         if not limits:
-            return _of(table, tensor, pieces, grad.detach().to_dense(), allowed, frozen)
+            dense = grad if grad.layout is torch.strided else grad.detach().to_dense()
+            return _of(table, tensor, pieces, dense, allowed, frozen)
         limits.append(regions)
     if limits:
         pieces = reduce(within, limits, pieces_of(grad))

@@ -358,7 +358,7 @@ class ParamTable:
 
     def mark_regional(self, slots: Ints | list[int]) -> None:
         if len(slots):
-            self.columns.regional[slots] = True
+            self.columns.regional[slots[0] if len(slots) == 1 else slots] = True  # Far quicker.
 
     def set_frozen_cells(self, slot: int, grid: Tensor | None) -> None:
         if grid is None:

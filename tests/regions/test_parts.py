@@ -1,6 +1,7 @@
 """What `part(p)[index]` is, and what works on the gradient that it leaves."""
 
 import copy
+import ctypes
 import pickle
 
 import numpy as np
@@ -376,3 +377,13 @@ def test_a_large_gradient_that_others_write_to_later_stays_as_it_came(kept_as):
     manager.step()
     assert p[:2000].unique().tolist() == [-2]
     assert (kept[0] == 7).all()
+
+
+def test_a_large_buffer_that_is_passed_to_backward_can_be_refilled_through_its_address():
+    p, buffer = nn.Parameter(torch.zeros(3000, 32)), torch.ones(2000, 32)
+    manager, address = OptimizerManager(torch.optim.SGD([p], lr=1)), buffer.data_ptr()
+    part(p)[torch.arange(2000)].backward(buffer)
+    ctypes.memset(address, 0, buffer.nbytes)
+    manager.step()
+    assert p[:2000].unique().tolist() == [-1]
+    assert buffer.data_ptr() == address

@@ -18,6 +18,7 @@ from optimgr._native.compiler import compiled_for
 from optimgr._optimizers.rule import Rule
 
 _ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0), torch.bfloat16: np.uint16(0)}
+_RESULTS = "count", "scalar0", "scalar1"
 _NONE = np.zeros(0, np.int64)
 
 
@@ -84,7 +85,7 @@ class NumbaBackend:
             tables = jobs.records, order, starts, jobs.windows, oldest
             desks = _desks.take(team[1], len(options))
             kernel(*tables, options, _ZEROS[lane.dtype], desks, team)
-            return [record[-3:] for record in jobs.records.tolist()]
+            return list(zip(*(jobs.records[name].tolist() for name in _RESULTS), strict=True))
 
         return launch
 

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from optimgr._kernels.cpu.loops import KEPT_BYTES, TABLE_BYTES
 from optimgr._kernels.tables import Touch, cell_sizes
-from optimgr._native.tensors import address_to_read
 
 T = TypeVar("T")
 
@@ -81,7 +80,7 @@ class Jobs:
                 # Clamped, or a row far out of range could overflow into range.
                 cells = index._replace(flat=flat.clamp(-1, total // row)).deepened(shape, depth)
                 return self._record(self._keep(touch._replace(index=cells)))
-            count, address = flat.numel(), address_to_read(values[0]) if values else 0
+            count, address = flat.numel(), values[0].data_ptr() if values else 0
             listed, windows = (flat.data_ptr(), count, address, row, self.entries), [0, 0, 0]
             skipped, slabs = 0, buckets * parts
             self.entries, self.work = self.entries + count, self.work + count * max(row, 32)
