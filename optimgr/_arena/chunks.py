@@ -19,6 +19,7 @@ _MAPPED_FROM = 256 << 10  # Bytes.
 # Mappings that nothing uses any more, smallest first. New pages make compaction thrice as slow.
 _spare: list[mmap.mmap] = []
 _MOST_SPARE = 2
+_NO_ROOM = "can't allocate memory", "not enough memory"  # torch says the second on Windows.
 
 
 def new_chunk(capacity: int, device: torch.device, *, at_once: bool = False) -> Tensor:
@@ -33,7 +34,7 @@ def new_chunk(capacity: int, device: torch.device, *, at_once: bool = False) -> 
                 return on_huge_pages(_mapped(capacity, at_once))
             return torch.empty(capacity, dtype=torch.uint8, device=device)
         except (OSError, RuntimeError) as error:
-            if isinstance(error, OSError) or "can't allocate memory" in str(error):
+            if isinstance(error, OSError) or any(words in str(error) for words in _NO_ROOM):
                 raise torch.OutOfMemoryError(f"No room for {capacity:,} bytes: {error}") from None
             raise
 

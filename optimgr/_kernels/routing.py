@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import pkgutil
+from contextlib import suppress
 from typing import Any, cast
 
 import torch
@@ -79,8 +80,9 @@ class Backends:
         if self.captured and lane.device.type == "cuda":
             return None
         if (lane, regional) not in self._ready:
-            self._ready[lane, regional] = self._prepare(lane, regional)
-        return self._ready[lane, regional]
+            with suppress(torch.OutOfMemoryError):  # That may pass, so the next call tries again.
+                self._ready[lane, regional] = self._prepare(lane, regional)
+        return self._ready.get((lane, regional))
 
     def copy(self, transfer: Transfer) -> None:
         """Copy with a tuned kernel if one is in use on that device, else with torch operations."""
@@ -96,6 +98,8 @@ class Backends:
         try:
             backend = self.loaded.get(name) or pkgutil.resolve_name(_CLASSES[name])(self.rule)
             backend.prepare(lane, regional=regional)
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # A compiler can fail in any way, and training must go on.
             self.failures[name] = f"{type(error).__name__}: {str(error).strip()[:200]}"
             self.loaded.pop(name, None)

@@ -48,3 +48,13 @@ os.wait()
 print(int(chunk[0]))
 """
     assert run_python("-c", script).strip() == "1"
+
+
+@pytest.mark.parametrize("words", ["can't allocate memory", "not enough memory"])
+def test_each_platforms_lack_of_memory_is_one_error(words, monkeypatch):
+    def empty(*args, **kwargs):
+        raise RuntimeError(f"DefaultCPUAllocator: {words}: you tried to allocate 64 bytes.")
+
+    monkeypatch.setattr(torch, "empty", empty)
+    with pytest.raises(torch.OutOfMemoryError, match="No room for 64 bytes"):
+        chunks.new_chunk(64, torch.device("cpu"))

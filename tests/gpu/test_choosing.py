@@ -92,6 +92,21 @@ def test_a_region_kernel_that_fails_its_check_is_given_up(device, monkeypatch):
 
 
 @pytest.mark.usefixtures("_unchecked")
+def test_a_check_that_runs_out_of_memory_is_tried_again(device, monkeypatch):
+    def launch(*args):
+        raise torch.OutOfMemoryError
+
+    twins = copy.deepcopy(params := params_on(device, 4))
+    manager, stock = OptimizerManager(optim.Adam(params), backend="triton"), optim.Adam(twins)
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu, "launch", launch)
+        train([(manager, params), (stock, twins)], 1)
+    train([(manager, params), (stock, twins)], 2)
+    assert_trained_alike(manager, params, stock, twins)
+    assert [share.backend for share in manager.stats().backends] == ["triton"]
+
+
+@pytest.mark.usefixtures("_unchecked")
 def test_the_check_leaves_no_trace(device):
     calls, random_state = [], torch.get_rng_state()
     with register_optimizer_step_pre_hook(lambda *args: calls.append(args)):
