@@ -1,7 +1,7 @@
 """Working with a million things: as arrays instead of objects, and without the cycle collector."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, ClassVar, TypeAlias, TypeVar, cast
@@ -64,11 +64,6 @@ class Columns:
     def _hold(self, memory: NDArray[np.uint8]) -> None:
         self._bytes, self.rows = memory, memory.view(self._row)[:, 0]
         vars(self).update({name: self.rows[name] for name in self._row.names or ()})
-
-
-def identities(objects: Sequence[object]) -> Ints:
-    """The `id` of each object. An object array holds just that, and fills faster than `map`."""
-    return np.frombuffer(np.fromiter(objects, object, len(objects)).tobytes(), np.intp)
 
 
 def split_by(keys: Ints) -> Iterator[tuple[int, Ints]]:

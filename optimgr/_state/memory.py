@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from optimgr._copying import tensors_in
-from optimgr._kernels.layout import Layout
+from optimgr._kernels.layout import is_raw
 from optimgr._native.tensors import is_unobserved
 from optimgr._optimizers.rule import Entry
 from optimgr._state.state_store import StateStore
@@ -73,7 +73,7 @@ def _is_in_a_chunk(store: StateStore) -> Callable[[object], bool]:
     lent = {storage() for loan in store.packer.loans.values() for storage in loan.storages}
 
     def test(value: object) -> bool:
-        if not isinstance(value, Tensor) or Layout.of(value).strides is None:
+        if not isinstance(value, Tensor) or not is_raw(value):
             return False
         storage = value.untyped_storage()
         return (storage in lent or storage in store.gatherer.homes) and not storage.resizable()

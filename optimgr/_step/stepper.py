@@ -149,6 +149,8 @@ class Stepper:
         self, found: Found, regional: list[int], sparse: list[int], reading: Reading | None
     ) -> tuple[list[RegionStep], list[int]]:
         """Also returns the positions that need no other step."""
+        if not (regional or sparse):
+            return [], []
         table, steps, planned = self._table, list[RegionStep](), regional.copy()
         kernels, slots = Launches(self._store, reading), found.slots.tolist()
         for i in regional:
@@ -160,8 +162,7 @@ class Stepper:
             elif given := touching.as_given(table, slot, grad):
                 kernels.add(lane, slot, given, as_stock=False)
         if regional:  # Also if nothing is touched, so that the optimizer's own code is not alone.
-            unmarked = [slots[i] for i in regional if not table.columns.regional.item(slots[i])]
-            steps.append(partial(table.mark_regional, unmarked))
+            steps.append(partial(table.mark_regional, [slots[i] for i in regional]))
         for i in sparse:
             slot, tensor = slots[i], found.tensors[i]
             fit = table.rule.has_sparse_kernel(table.options_of(slot), tensor.dtype)

@@ -40,10 +40,8 @@ class Layouts(Columns):
         self.nbytes[index], self.lane[index] = layout.nbytes, self.lanes.index(lane)
         if lane is not None:
             self.count[index] = layout.nbytes // lane.dtype.itemsize
-            self.signature[index], self.is_contiguous[index] = (
-                signature(layout),
-                layout.is_contiguous,
-            )
+            self.signature[index] = signature(layout)
+            self.is_contiguous[index] = layout.is_contiguous
             self.may_be_lazy[index] = layout.dtype.is_complex or self.count[index] == 1
         self._ids[layout], self._layouts[index] = index, layout
         return index

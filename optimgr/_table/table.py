@@ -95,8 +95,7 @@ class ParamTable:
         return self.groups.by_key[self.columns.group.item(slot)]
 
     def options_of(self, slot: int) -> dict[str, Any]:
-        key = self.columns.group.item(slot)
-        return self.groups.by_key[key].options if key else {}
+        return self.record_of(slot).options if self.columns.group.item(slot) else {}
 
     def layout_of(self, slot: int) -> Layout:
         return self.layouts[self.columns.layout.item(slot)]
@@ -135,9 +134,8 @@ class ParamTable:
         if self.probe is not None:
             return self._roster if self.probe.spell_out(lists, tensors) else None
         listed = list(chain.from_iterable(lists))
-        return (
-            self._roster if len(listed) == len(tensors) and all(map(is_, listed, tensors)) else None
-        )
+        is_same = len(listed) == len(tensors) and all(map(is_, listed, tensors))
+        return self._roster if is_same else None
 
     def are_in_place(self, slots: Ints) -> bool:
         """Whether the groups' lists hold these slots' tensors where they were put. 0 passes."""
@@ -357,8 +355,7 @@ class ParamTable:
         self.mark_regional([*self.restrictions, *self.frozen_cells])
 
     def mark_regional(self, slots: Ints | list[int]) -> None:
-        if len(slots):
-            self.columns.regional[slots[0] if len(slots) == 1 else slots] = True  # Far quicker.
+        self.columns.regional[slots[0] if len(slots) == 1 else slots] = True  # Far quicker.
 
     def set_frozen_cells(self, slot: int, grid: Tensor | None) -> None:
         if grid is None:

@@ -47,3 +47,11 @@ def restored(trial):
     trial.manager.step()
     trial.manager.zero_grad()
     trial.manager.restore(snapshot)
+
+
+ROUND_TRIPS = {  # With whether kernels step afterwards, which alone keep clocks in a short form.
+    "checkpoint": (resumed, True),
+    "checkpoint for torch": (resumed_on_torch, False),
+    "pickle": (pickled, True),
+    "snapshot": (restored, True),
+}

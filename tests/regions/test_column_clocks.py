@@ -4,15 +4,7 @@ import pytest
 import torch
 
 from tests.regions.by_age import RULES, Trial
-from tests.regions.events import (
-    UNLIKE,
-    clock_bytes,
-    pickled,
-    restored,
-    resumed,
-    resumed_on_torch,
-    train,
-)
+from tests.regions.events import ROUND_TRIPS, UNLIKE, clock_bytes, train
 
 S = slice
 ALL = S(None)
@@ -54,10 +46,7 @@ def test_cells_of_any_width_and_then_deeper_ones(name, dtype, shape, threads):
 
 
 EVENTS = {  # With whether one row's clocks then still serve.
-    "checkpoint": (resumed, True),
-    "checkpoint for torch": (resumed_on_torch, False),
-    "pickle": (pickled, True),
-    "snapshot": (restored, True),
+    **ROUND_TRIPS,
     "prune rows": (lambda trial: trial.prune(torch.tensor([4, 0, 1, 2])), True),
     "prune columns": (lambda trial: trial.prune(torch.arange(522, 3, -1), 1), True),
     "grow columns": (lambda trial: trial.grow(2, 1), True),
@@ -76,6 +65,8 @@ def test_the_ages_of_columns_survive(name, event):
     trial, (happen, is_by_column) = revived(name), EVENTS[event]
     happen(trial)
     train(trial)
-    assert has_one_row(trial) or not is_by_column
+    # SGD's clocks say only whether an element has begun, so a step of some leaves all rows alike.
+    is_by_column |= name == "SGD" and event in ("window", "sparse", "restrict")
+    assert has_one_row(trial) == is_by_column
     trial.reset((ALL, [0, 17]))
     train(trial)

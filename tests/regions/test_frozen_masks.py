@@ -6,15 +6,7 @@ from torch import optim
 
 from optimgr import OptimgrError, OptimizerManager
 from tests.regions.by_age import RULES, Trial
-from tests.regions.events import (
-    UNLIKE,
-    clock_bytes,
-    pickled,
-    restored,
-    resumed,
-    resumed_on_torch,
-    train,
-)
+from tests.regions.events import ROUND_TRIPS, UNLIKE, clock_bytes, train
 
 S = slice
 
@@ -82,10 +74,7 @@ def counted_by_hand(trial):
 
 
 EVENTS = {  # With whether the mask then still does without clocks.
-    "checkpoint": (resumed, True),
-    "checkpoint for torch": (resumed_on_torch, False),
-    "pickle": (pickled, True),
-    "snapshot": (restored, True),
+    **ROUND_TRIPS,
     "compact": (lambda trial: trial.manager.compact(), True),
     "prune rows": (lambda trial: trial.prune(torch.tensor([20, 3, 7, 8, 1])), True),
     "prune columns": (lambda trial: trial.prune(torch.tensor([4, 0, 2]), 1), True),

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from optimgr._kernels.cpu.jobs import (
-    SLAB,
-)
+from optimgr._kernels.cpu.jobs import SLAB
 from optimgr._native.compiler import pointer, prefetch
 from optimgr._native.subroutines import inlined
 

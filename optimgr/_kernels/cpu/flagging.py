@@ -5,14 +5,7 @@ from typing import Any
 import numpy as np
 
 from optimgr._kernels.cpu.fetching import AHEAD, prefetch_lines, prefetch_state
-from optimgr._kernels.cpu.jobs import (
-    FLAGS,
-    RUN_OF,
-    RUNS,
-    SLAB,
-    SUMS,
-    WINDOW_FIELDS,
-)
+from optimgr._kernels.cpu.jobs import FLAGS, RUN_OF, RUNS, SLAB, SUMS, WINDOW_FIELDS
 from optimgr._kernels.cpu.loops import WIDTH, add_to_sums
 from optimgr._native.compiler import fill_bytes, kernel, pointer, size_of
 from optimgr._native.subroutines import called, inlined

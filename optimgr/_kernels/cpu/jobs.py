@@ -113,10 +113,8 @@ class Jobs:
         first, fields, low, high = len(self._windows), max(map(len, forms)), sizes[0], 0
         addresses = map(Tensor.data_ptr, touch.values) if touch.values else [0] * count
         for address, ranges, form in zip(addresses, touch.windows, forms, strict=True):
-            corner, (span, work, length, *repeats) = (
-                sum(map(mul, map(_START, ranges), strides)),
-                form,
-            )
+            span, work, length, *repeats = form
+            corner = sum(map(mul, map(_START, ranges), strides))
             padding = [1, sizes[0]] * ((fields - len(form)) // 2)
             self._windows += address, corner, corner + span, length, *padding, *repeats
             self.work, low, high = self.work + work, min(low, corner), max(high, corner + span)

@@ -21,13 +21,7 @@ from optimgr._kernels.cpu.flagging import (
     note_run,
     unflag,
 )
-from optimgr._kernels.cpu.jobs import (
-    FACTORS,
-    FLAGS,
-    PICKED,
-    RUNS,
-    SUMS,
-)
+from optimgr._kernels.cpu.jobs import FACTORS, FLAGS, PICKED, RUNS, SUMS
 from optimgr._kernels.cpu.loops import WIDTH, update_cells, update_run
 from optimgr._kernels.cpu.team import shared
 from optimgr._native.compiler import fill_bytes, parallel_kernel, pointer, size_of
