@@ -260,7 +260,7 @@ class OptimizerManager(Optimizer):
 
     # Regions and sizes
 
-    @local(Effect.LOCAL)
+    @local(Effect.REDIRECTS)
     def restrict(self, target: Target, index: Index) -> None:
         """Make the next step touch only this region of these parameters, whatever their gradient.
 
@@ -323,7 +323,11 @@ class OptimizerManager(Optimizer):
         """Update what has a gradient and is not frozen. With `only`, look at nothing else."""
         if engine := self._ranks.engine:
             closure = engine.begin_step(closure, self._guard)
-        return self._stepper.step(closure, gradients.listed(self._table, only))
+        listed = gradients.listed(self._table, only)
+        if (overflow := vars(self).get(optimizers.FOUND_INF)) is None:
+            return self._stepper.step(closure, listed)
+        with optimizers.told_of_overflow(self._table.optimizer, overflow):
+            return self._stepper.step(closure, listed)
 
     @local(Effect.CLEARS)
     def zero_grad(self, set_to_none: bool = True, *, only: "Target | None" = None) -> None:
@@ -400,6 +404,7 @@ class OptimizerManager(Optimizer):
         """A copy of state and groups as plain data, with names, shapes, freezing and clocks.
 
         `torch.load(weights_only=True)` reads it, and a stock optimizer with these groups loads it.
+        The copy is on the state's device if there is room, and else on the host.
         """
         from optimgr._checkpoint import saving  # Loaded on first use, like `loading`.
 
@@ -428,7 +433,7 @@ class OptimizerManager(Optimizer):
         request = loading.Request(state_dict if saved is None else saved, strict, by_position)
         return self._edit(loading.load, self._table, self._store, hooks, request)
 
-    @local(Effect.LOCAL)
+    @local(Effect.REDIRECTS)
     def unwrap(self, *, force: bool = False) -> Optimizer:
         """Give back the plain optimizer, with ordinary state and none of the manager's hooks.
 
@@ -441,7 +446,11 @@ class OptimizerManager(Optimizer):
     # Being an Optimizer. Other attributes are not forwarded: GradScaler would take a fused
     # optimizer's private flags for the manager's, and apply gradients that are still scaled.
 
-    _step_supports_amp_scaling = property(optimizers.unscales_by_itself)
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        table, is_own_step = self._table, type(self).step is OptimizerManager.step
+        is_fused = table.rule.stock and all(g.get("fused") for g in table.optimizer.param_groups)
+        return optimizers.meet_scaler(self, is_fused and is_own_step and table.rule.elementwise)
 
     @property
     def _opt_called(self) -> bool:

@@ -1,7 +1,6 @@
 """The memory behind the ledger."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import cast
 
 import numpy as np
@@ -12,6 +11,7 @@ from optimgr._arena import ledger
 from optimgr._arena.chunks import new_chunk
 from optimgr._arena.ledger import Ledger
 from optimgr._columns import Ints, Rows, split_by
+from optimgr._kernels.devices import unless_out_of_memory
 from optimgr._kernels.tables import Transfer
 
 # torch's CUDA allocator cuts requests below 10 MiB from segments that other tensors share, and
@@ -94,7 +94,7 @@ class Arena:
         if self._freed >= _WORTH_A_LOOK or self._ledger.has_empty_chunks:
             freed, self._freed = self._freed, 0
             self._release_empty()
-            with suppress(torch.OutOfMemoryError, MemoryError):
+            with unless_out_of_memory():
                 self._evacuate(ledger.overdue(self._ledger, freed), None)
 
     def _evacuate(self, chunks: Ints, max_bytes: int | None) -> int:

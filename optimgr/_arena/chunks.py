@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optimgr._kernels.devices import is_out_of_memory
 from optimgr._native.pages import on_huge_pages
 
 _MAPPED_FROM = 256 << 10  # Bytes.
 # Mappings that nothing uses any more, smallest first. New pages make compaction thrice as slow.
 _spare: list[mmap.mmap] = []
 _MOST_SPARE = 2
-_NO_ROOM = "can't allocate memory", "not enough memory"  # torch says the second on Windows.
 
 
 def new_chunk(capacity: int, device: torch.device, *, at_once: bool = False) -> Tensor:
@@ -34,7 +34,7 @@ def new_chunk(capacity: int, device: torch.device, *, at_once: bool = False) -> 
                 return on_huge_pages(_mapped(capacity, at_once))
             return torch.empty(capacity, dtype=torch.uint8, device=device)
         except (OSError, RuntimeError) as error:
-            if isinstance(error, OSError) or any(words in str(error) for words in _NO_ROOM):
+            if isinstance(error, OSError) or is_out_of_memory(error):
                 raise torch.OutOfMemoryError(f"No room for {capacity:,} bytes: {error}") from None
             raise
 

@@ -1,9 +1,10 @@
 """Where each block lies, and which blocks to move. No memory is touched here."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+import torch
 
 from optimgr._columns import Columns, Ints, column, split_by
 
@@ -14,6 +15,7 @@ _ALIGNMENT = 16  # The widest dtype, and a GPU's vector load.
 _Holes = tuple[int, list[list[int]]]  # A chunk, and the start and stop of each.
 _TOLERATED_SHARE = 0.15  # Of the used bytes. Below it, reuse fills holes as fast as they come.
 _TOLERATED_BYTES = 64 << 10
+Sizes = TypeVar("Sizes", int, Ints)
 
 
 class Blocks(Columns):
@@ -32,8 +34,13 @@ class Chunks(Columns):
     pins = column(np.int64)  # Blocks that must not move.
 
 
-def aligned(sizes: Ints) -> Ints:
+def aligned(sizes: Sizes) -> Sizes:
     return -(-sizes // _ALIGNMENT) * _ALIGNMENT
+
+
+def pitch_of(size: int, device: torch.device) -> int:
+    """The room for one of several planes. Only a GPU needs them aligned, to load vectors."""
+    return size if device.type == "cpu" else aligned(size)
 
 
 class Ledger:

@@ -12,6 +12,7 @@ from optimgr._checkpoint.hooks import Hooks, overrides
 from optimgr._checkpoint.metadata import Grids, GroupFacts, Kind, Metadata, dtype_name, outline
 from optimgr._columns import Ints, collector_paused
 from optimgr._copying import cloned
+from optimgr._kernels.devices import unless_out_of_memory
 from optimgr._state import StateStore, bulk, catch_up, unparked
 from optimgr._table import METADATA_KEY, ParamTable, model as tree, roster
 
@@ -24,27 +25,36 @@ def save(table: ParamTable, store: StateStore, hooks: Hooks) -> dict[str, Any]:
     catch_up(table, store, settling=False)
     slots, tensors = roster(table)
     unparked(table, slots, tensors)
+    saved: dict[str, Any] = {}
     with collector_paused(), torch.inference_mode(False), torch.no_grad():
-        saved = _as_torch_would(table.optimizer, store, slots)
-        saved[METADATA_KEY] = _describe(table, store, slots, saved).encode()
+        with unless_out_of_memory():  # Stock torch copies nothing, so it could have saved.
+            saved = _copy(table, store, slots, on_host=False)
+        saved = saved or _copy(table, store, slots, on_host=True)
     if saved["param_groups"]:
         # get_optimizer_state_dict drops unknown keys, except inside a group.
         saved["param_groups"][0][METADATA_KEY] = saved[METADATA_KEY]
     return cast(dict[str, Any], hooks.after(saved))
 
 
-def _as_torch_would(optimizer: Optimizer, store: StateStore, slots: Ints) -> dict[str, Any]:
-    groups, start = [], 0
+def _copy(table: ParamTable, store: StateStore, slots: Ints, *, on_host: bool) -> dict[str, Any]:
+    saved = _as_torch_would(table.optimizer, store, slots, on_host)
+    return saved | {METADATA_KEY: _describe(table, store, slots, saved).encode()}
+
+
+def _as_torch_would(
+    optimizer: Optimizer, store: StateStore, slots: Ints, on_host: bool
+) -> dict[str, Any]:
+    groups, start, device = [], 0, "cpu" if on_host else None
     for group in optimizer.param_groups:
         end = start + len(group["params"])
         groups.append(_plain({**group, "params": None}) | {"params": list(range(start, end))})
         start = end
     if overrides(optimizer, "state_dict"):
-        return {"state": {}, "param_groups": groups, **cloned(dict(optimizer.state_dict()))}
-    copies = bulk.copies_of(store, slots)
+        return {"state": {}, "param_groups": groups, **cloned(dict(optimizer.state_dict()), device)}
+    copies = bulk.copies_of(store, slots, on_host=on_host)
     state = {position: entry for position, entry in enumerate(copies) if entry}
     others = {key: held for key, held in store.loose.items() if not isinstance(key, Tensor)}
-    return {"state": state | cloned(others), "param_groups": groups}
+    return {"state": state | cloned(others, device), "param_groups": groups}
 
 
 def _plain(options: dict[str, Any]) -> dict[str, Any]:
@@ -55,10 +65,11 @@ def _plain(options: dict[str, Any]) -> dict[str, Any]:
 def _describe(table: ParamTable, store: StateStore, slots: Ints, saved: dict[str, Any]) -> Metadata:
     state = dict(saved["state"])
     entries = [state.pop(i, {}) for group in saved["param_groups"] for i in group["params"]]
-    frozen, clocks = np.flatnonzero(table.frozen_now(slots)).tolist(), store.all_clocks()
+    frozen = np.flatnonzero(table.frozen_now(slots)).tolist()
     # Grids go to the host: every rank loads the metadata, whichever device wrote it.
+    clocks = store.all_clocks(on_host=True)
     order = list(enumerate(slots.tolist())) if (cells := table.frozen_cells) or clocks else []
-    copies = {i: clocks[slot].copy("cpu") for i, slot in order if slot in clocks}
+    copies = {i: clocks[slot].copy() for i, slot in order if slot in clocks}
     return Metadata(
         optimizer=table.rule.name,
         **_names(table, slots),

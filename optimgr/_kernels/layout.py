@@ -14,7 +14,7 @@ PLAIN_TYPES = (Tensor, nn.Parameter)
 Facts = tuple[torch.Size, tuple[int, ...] | None, torch.dtype, torch.device]
 MAX_DIMS = 6
 DEVICE, KIND, SHAPE, STRIDES, WIDTH = 0, 1, 2, 2 + MAX_DIMS, 2 + 2 * MAX_DIMS
-_DEVICE_CODES = {"cpu": 1, "cuda": 2}
+_DEVICE_CODES = {"cpu": 1, "cuda": 10 if torch.version.hip else 2}  # ROCm calls itself "cuda".
 _FLOAT, _BFLOAT, _COMPLEX = 2, 4, 5
 
 

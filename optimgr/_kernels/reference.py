@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from optimgr._columns import Ints, split_by
+from optimgr._kernels.devices import sent
 from optimgr._kernels.layout import is_one_stretch
 from optimgr._kernels.tables import Transfer
 from optimgr._native.tensors import is_dispatch_watched
@@ -44,7 +45,7 @@ def _ranges(starts: Ints, counts: Ints, device: torch.device) -> Tensor:
     narrow = max(total, (starts + counts).max()) < 1 << 31
     plan = np.stack([starts - (np.cumsum(counts) - counts), counts])
     plan = plan.astype(np.int32 if narrow else np.int64)
-    shifts, repeats = torch.from_numpy(plan).to(device, non_blocking=True)
+    shifts, repeats = sent(torch.from_numpy(plan), device)
     expanded = shifts.repeat_interleave(repeats, output_size=total)
     return torch.arange(total, dtype=shifts.dtype, device=device).add_(expanded)
 
@@ -73,13 +74,19 @@ def summed(rows: Tensor, values: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     if len(repeats := (~first).nonzero()[0]):
         owners = repeats - np.arange(1, len(repeats) + 1)
         more = values.index_select(0, indices(order[repeats]))
-        wide = (
-            torch.promote_types(more.dtype, torch.float32)
-            if more.is_floating_point()
-            else more.dtype
-        )
-        sums = sums.to(wide).index_add_(0, indices(owners), more.to(wide))
+        sums = _widened(sums).index_add_(0, indices(owners), _widened(more))
     return indices(flat[first]), sums.to(values.dtype)
+
+
+def summed_with_repeats(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """As `summed`, but a repeat stays, with zeros. The host need not ask how many there are."""
+    flat, order = rows.sort(stable=True)
+    terms, firsts = _widened(values.index_select(0, order)), torch.searchsorted(flat, flat)
+    return flat, torch.zeros_like(terms).index_add_(0, firsts, terms).to(values.dtype)
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.float() if values.is_floating_point() and values.itemsize < 4 else values
 
 
 def _sorted(rows: Tensor, limit: int) -> tuple[Ints, Ints]:

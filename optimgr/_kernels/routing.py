@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import pkgutil
-from contextlib import suppress
 from typing import Any, cast
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from optimgr._columns import collector_paused
 from optimgr._errors import ConflictError, check_choice, warn
 from optimgr._kernels import reference
+from optimgr._kernels.devices import is_out_of_memory, unless_out_of_memory
 from optimgr._kernels.tables import Backend, Lane, Transfer
 from optimgr._optimizers.rule import Rule
 
@@ -44,6 +44,7 @@ class Backends:
         self.failures: dict[str, str] = {}
         self.loaded: dict[str, Any] = {}
         self.captured = False  # Whether a CUDA graph has the addresses of the state built in.
+        self._graph_is_current = False
         self._ready: dict[tuple[Lane, bool], Backend | None] = {}
 
     def notice_capture(self) -> None:
@@ -53,7 +54,16 @@ class Backends:
         so the state that the graph uses stays where it is.
         """
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            self.captured = True
+            self.captured = self._graph_is_current = True
+
+    def outdate_graph(self, verb: str) -> None:
+        """Warn, once for each capture. Nobody here can see a replay."""
+        if self._graph_is_current:
+            self._graph_is_current = False
+            warn(
+                f"{verb}() came after a step was captured in a CUDA graph. That graph would ignore "
+                "the change, and may write to freed memory. Do not replay it; capture a new one."
+            )
 
     def route(self, lane: Lane) -> tuple[str | None, str]:
         """The backend that is meant for `lane`, without loading it, and why."""
@@ -80,7 +90,7 @@ class Backends:
         if self.captured and lane.device.type == "cuda":
             return None
         if (lane, regional) not in self._ready:
-            with suppress(torch.OutOfMemoryError):  # That may pass, so the next call tries again.
+            with unless_out_of_memory():  # That may pass, so the next call tries again.
                 self._ready[lane, regional] = self._prepare(lane, regional)
         return self._ready.get((lane, regional))
 
@@ -98,9 +108,9 @@ class Backends:
         try:
             backend = self.loaded.get(name) or pkgutil.resolve_name(_CLASSES[name])(self.rule)
             backend.prepare(lane, regional=regional)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # A compiler can fail in any way, and training must go on.
+            if is_out_of_memory(error):
+                raise
             self.failures[name] = f"{type(error).__name__}: {str(error).strip()[:200]}"
             self.loaded.pop(name, None)
             self._ready.clear()

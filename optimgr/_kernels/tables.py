@@ -39,7 +39,8 @@ class Lane(NamedTuple):
 
 Ranges: TypeAlias = tuple[range, ...]  # A window: what it takes of each leading dimension.
 # The highest count among the cells that were stepped, or 0, and then the scalars of such a cell.
-Reached: TypeAlias = Sequence[float]
+# None if only the grids know, on a device that the host would have to wait for.
+Reached: TypeAlias = Sequence[float] | None
 
 
 class Rows(NamedTuple):
@@ -68,7 +69,7 @@ class Touch(NamedTuple):
 
     An element is stepped once if it lies in the index or in any window, is allowed, and is not
     frozen. Its gradient is in `dense`, or is the sum of all that `values` has for it: taken in
-    order, in float32 at least, and rounded once.
+    a fixed order, in float32 at least, and rounded once.
     """
 
     tensor: Tensor
@@ -84,6 +85,7 @@ class Touch(NamedTuple):
     grids: Sequence[Tensor]  # Each cell's int32 count and its scalars, which the step advances ...
     clock: Clock  # ... or, without them, what all share.
     by_column: bool = False  # Whether the grids are of one row and stand for all. All is touched.
+    skip: Tensor | None = None  # On a GPU: a float32 that, unless it is 0, calls the step off.
 
 
 @functools.lru_cache(1024)
@@ -121,12 +123,12 @@ class Backend(Protocol):
     """A set of tuned kernels for one rule, which its constructor takes."""
 
     def prepare(self, lane: Lane, *, regional: bool) -> None:
-        """Do all that can fail, such as compiling, so that `step` or a planned launch will not."""
+        """Do all that can fail, such as compiling, so that a planned launch will not."""
 
-    def step(self, spans: Ints, options: Options, lane: Lane) -> None:
-        """Update every span. Spans do not overlap."""
+    def plan_spans(self, spans: Ints, options: Options, lane: Lane) -> Callable[[], None]:
+        """Allocate, and return the launch that updates every span. Spans do not overlap."""
 
-    def plan(
+    def plan_regions(
         self, touches: Sequence[Touch], options: Options, lane: Lane
     ) -> Callable[[], Sequence[Reached]]:
         """Check and allocate, and return the launch. The tensors do not overlap."""

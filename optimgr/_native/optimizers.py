@@ -28,6 +28,7 @@ _GLOBAL_PRE = _MODULE.get("_global_optimizer_pre_hooks", _UNKNOWN)
 _GLOBAL_POST = _MODULE.get("_global_optimizer_post_hooks", _UNKNOWN)
 _is_profiled = private("autograd._profiler_enabled", lambda: True)
 PRESENT_RATES = "_last_lr"
+FOUND_INF = "found_inf"  # What a scaler leaves, for one step, on an optimizer that skips by itself.
 
 
 class OwnHook:
@@ -100,24 +101,39 @@ def registered_hooks(optimizer: Optimizer, kind: str) -> list[Hook]:
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks", {}).values())
 
 
-def unscales_by_itself(manager: Optimizer) -> bool:
-    """The getter of `_step_supports_amp_scaling`. It must be called by the asker directly.
+def meet_scaler(manager: Optimizer, is_fused: bool) -> bool:
+    """For the getter of `_step_supports_amp_scaling`, which the asker must have called directly.
+
+    It unscales, and says True if the scaler should hand over `FOUND_INF` instead of waiting for it.
 
     A scaler asserts that it has checked some gradient for overflow, and with everything frozen
     there is none. This is the first thing that it asks of an optimizer, so the missing check is
     filed here. It hands itself over only by a deprecated keyword, and is read off the asking frame
-    instead. Should that stop working, its assertion is all that returns.
+    instead. Should that stop working, its assertion and its wait are all that returns.
     """
-    asker = sys._getframe(1)
+    asker = sys._getframe(2)
     scaler = asker.f_locals.get("self") if asker.f_code.co_name == "step" else None
     if isinstance(scaler, GradScaler):
         with suppress(AttributeError, KeyError):
-            record = scaler._per_optimizer_states[id(manager)]
+            record, scale = scaler._per_optimizer_states[id(manager)], scaler._scale
             if record["stage"].name == "READY":
                 scaler.unscale_(manager)  # What the scaler would do next.
-            if not record["found_inf_per_device"] and (scale := scaler._scale) is not None:
+            if scale is None:
+                return False
+            if not record["found_inf_per_device"]:
                 record["found_inf_per_device"] = {scale.device: torch.zeros_like(scale)}
+            # A proxy that forwarded the question would keep the flag to itself.
+            return is_fused and scale.is_cuda and asker.f_locals["optimizer"] is manager
     return False
+
+
+@contextmanager
+def told_of_overflow(optimizer: Optimizer, flag: torch.Tensor) -> Iterator[None]:
+    vars(optimizer)[FOUND_INF] = flag
+    try:
+        yield
+    finally:
+        del vars(optimizer)[FOUND_INF]
 
 
 def members(composite: LRScheduler) -> list[LRScheduler]:

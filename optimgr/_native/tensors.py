@@ -44,6 +44,15 @@ def add_to_each(tensors: list[Tensor], number: int) -> None:
             tensor.add_(number)
 
 
+def fill_each(tensors: list[Tensor], numbers: list[float]) -> None:
+    if (zero := private("_foreach_zero_")) and (add := private("_foreach_add_")):
+        zero(tensors)
+        add(tensors, numbers)
+    else:
+        for tensor, number in zip(tensors, numbers, strict=True):
+            tensor.fill_(number)
+
+
 def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values of a sparse tensor. The public way would first sum and sort them."""
     if hasattr(Tensor, "_indices") and hasattr(Tensor, "_values"):
@@ -146,6 +155,21 @@ def is_unobserved(table: Mapping[Any, dict[str, Any]], key: Any) -> bool:
     """Whether only `table` is known to reach the dict `table[key]`, its tensors and its memory."""
     references, holders = _census(table, key) if _ENTRY_ALONE else (-1, _TENSOR_ALONE)
     return references == _ENTRY_ALONE and holders <= _TENSOR_ALONE
+
+
+def _references(table: Mapping[Any, Any], key: Any) -> int:
+    return sys.getrefcount(table[key])
+
+
+_IN_ONE_TABLE = _references({0: {}}, 0)
+
+
+def other_holders(table: Mapping[Any, Any], key: Any) -> int:
+    """How many references there are to `table[key]`, or aliases of it, besides that one."""
+    found = _references(table, key) - _IN_ONE_TABLE
+    if isinstance(value := table[key], Tensor):
+        found += not _ENTRY_ALONE or all(_holders(value)[2:] != it[2:] for it in _TENSOR_ALONE)
+    return found
 
 
 def lazy_copy(tensor: Tensor) -> Tensor:

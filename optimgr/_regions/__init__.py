@@ -5,8 +5,9 @@ from optimgr._regions.gradient import (
     RegionGradient,
     as_sparse,
     has_stray_index,
+    is_dense,
     pieces_of,
     sparse_piece,
 )
 from optimgr._regions.indexing import Index, columns_of, pick, positions_along, region_of
-from optimgr._regions.merging import joined, merged, outside, union, within
+from optimgr._regions.merging import as_mask, joined, merged, outside, union, within

@@ -82,11 +82,13 @@ class Cells:
 
     def read(self, tensor: Tensor) -> Tensor:
         """A copy, with one leading dimension for the cells."""
-        listed, index = self._indexed(tensor)
+        listed, index = self.indexed(tensor)
         return reference.gathered(listed, self.flat) if len(index) == 1 else listed[index]
 
     def write(self, tensor: Tensor, values: Tensor | complex) -> None:
-        listed, index = self._indexed(tensor)
+        listed, index = self.indexed(tensor)
+        if not (isinstance(values, Tensor) or tensor.is_cpu):  # torch would copy it over, and wait.
+            values = torch.full((), values, dtype=tensor.dtype, device=tensor.device)
         listed[index] = values  # type: ignore[assignment]
 
     def cells(self, depth: int, device: torch.device) -> "Cells":
@@ -101,7 +103,8 @@ class Cells:
         strides = [math.prod(self.shape[dim + 1 : self.depth]) for dim in range(self.depth)]
         return tuple(self.flat // s % n for s, n in zip(strides, self.shape, strict=False))
 
-    def _indexed(self, tensor: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def indexed(self, tensor: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """A view of `tensor`, and the index of the cells in that."""
         if self.depth == 1:
             return tensor, (self.flat,)
         if self.depth == 0 or tensor.is_contiguous():
@@ -137,7 +140,7 @@ class Masked:
         if isinstance(values, Tensor):
             self.listed.write(tensor, values)
         else:
-            tensor.masked_fill_(padded(self.grid, tensor.ndim), values)
+            tensor.masked_fill_(padded(self.grid.to(tensor.device), tensor.ndim), values)
 
     def cells(self, depth: int, device: torch.device) -> Cells:
         return self.listed.cells(depth, device)
@@ -178,5 +181,10 @@ class Piece(NamedTuple):
         return cells, self.values.reshape(cells.extent)
 
     def add_to(self, dense: Tensor) -> None:
-        """The region must have no repeated cells."""
-        self.region.write(dense, self.region.read(dense) + self.values)
+        """It must be merged, if only eagerly."""
+        region, values = self
+        if isinstance(region, Cells) and not dense.is_cpu:
+            listed, index = region.indexed(dense)
+            listed.index_put_(index, values.to(dense.dtype), accumulate=True)
+        else:
+            region.write(dense, region.read(dense) + values)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from optimgr._errors import ConflictError
+from optimgr._kernels.devices import assert_within
 from optimgr._native.tensors import never_compiled, sparse_entries, without_memory
 from optimgr._regions.geometry import Cells, Piece, Region, Window
 from optimgr._regions.merging import merged, thinned
@@ -18,6 +19,7 @@ from optimgr._regions.merging import merged, thinned
 aten = torch.ops.aten
 
 _FEW = 64
+_LINEAR = ("mul", "div", "neg", "amp_foreach_non_finite_check_and_unscale")
 _OF_STEPS = ("add", "_foreach_add", "_foreach_neg")
 
 
@@ -145,15 +147,19 @@ def _densely(value: Any) -> Any:
     if not isinstance(value, RegionGradient):
         return value
     dense = torch.zeros(value.shape, dtype=value.dtype, device=value.device)
-    for region, values in value.pieces:
-        region.write(dense, values)
+    for piece in pieces_of(value, eager=True):
+        if dense.is_cpu:
+            piece.region.write(dense, piece.values)
+        else:
+            piece.add_to(dense)
     return dense
 
 
-def pieces_of(gradient: Tensor) -> list[Piece]:
-    """Any gradient as pieces that do not overlap. A dense one is shared, not copied."""
+def pieces_of(gradient: Tensor, *, eager: bool = False) -> list[Piece]:
+    """Any gradient as pieces, `merged`. A dense one is shared, not copied."""
     if isinstance(gradient, RegionGradient):
-        return gradient.pieces
+        may_wait = not eager or gradient.is_cpu or gradient._sum.is_merged
+        return gradient.pieces if may_wait else merged(gradient.terms, eager=True)
     if not gradient.is_sparse:
         return [Piece(Window.whole(gradient.shape), gradient.detach().to_dense())]
     if has_stray_index(gradient):
@@ -161,12 +167,19 @@ def pieces_of(gradient: Tensor) -> list[Piece]:
         raise ConflictError(f"A sparse gradient has an index outside its shape, {shape}.")
     if not gradient.sparse_dim():
         return pieces_of(gradient.to_dense())
-    return merged([sparse_piece(gradient)])
+    return merged([sparse_piece(gradient)], eager=eager)
 
 
 def has_stray_index(gradient: Tensor) -> bool:
-    """Whether a sparse one reaches outside its shape. torch does not check when it builds one."""
+    """Whether a sparse one reaches outside its shape. torch does not check when it builds one.
+
+    On a device the answer is no, and an assertion there fails if that was wrong.
+    """
     if not (indices := sparse_entries(gradient)[0]).numel():
+        return False
+    if not indices.is_cpu:
+        for along, size in zip(indices, gradient.shape, strict=False):
+            assert_within(along, size)
         return False
     bounds = zip(map(torch.aminmax, indices), gradient.shape, strict=False)
     return any(int(low) < 0 or int(high) >= size for (low, high), size in bounds)
@@ -231,13 +244,13 @@ def _add(op: Any, first: Tensor, second: Tensor, *, alpha: Any = 1) -> Any:
     if not isinstance(second, Tensor) or first.shape != second.shape:
         return op(*_densely((first, second))) if op.overloadpacket is aten.add else NotImplemented
     if op.overloadpacket is aten.add:
-        if first.is_sparse or _is_dense(second):
+        if first.is_sparse or is_dense(second):
             first, second = second, first
         first = first.clone()
     if isinstance(first, RegionGradient):
         first.accumulate(_terms_of(second))
     else:
-        for piece in pieces_of(second):
+        for piece in pieces_of(second, eager=True):
             piece.add_to(first)
     return first
 
@@ -245,10 +258,10 @@ def _add(op: Any, first: Tensor, second: Tensor, *, alpha: Any = 1) -> Any:
 def _terms_of(gradient: Tensor) -> list[Piece]:
     if isinstance(gradient, RegionGradient):
         return gradient.terms
-    return pieces_of(gradient if gradient.is_sparse else gradient.clone())
+    return pieces_of(gradient if gradient.is_sparse else gradient.clone(), eager=True)
 
 
-def _is_dense(gradient: Tensor) -> bool:
+def is_dense(gradient: Tensor) -> bool:
     return not (isinstance(gradient, RegionGradient) or gradient.is_sparse)
 
 
@@ -257,11 +270,18 @@ def _are_numbers(operands: Sequence[Any]) -> bool:
     return not any(isinstance(x, list | RegionGradient) for x in operands) and set(sizes) <= {1}
 
 
-def _own_values(gradient: Tensor) -> list[Tensor]:
-    """Tensors to change in place, so as to change `gradient`."""
+def _pieces_for(op: Any, gradient: RegionGradient, **options: Any) -> list[Piece]:
+    """Scaling needs no merging, for which the host would wait on a device."""
+    is_linear = op.overloadpacket.__name__.removeprefix("_foreach").strip("_") in _LINEAR
+    is_linear &= not options.get("rounding_mode")
+    return gradient.terms if is_linear and not gradient.is_cpu else gradient.pieces
+
+
+def _own_values(op: Any, gradient: Tensor) -> list[Tensor]:
+    """Tensors for `op` to change in place, so as to change `gradient`."""
     if not isinstance(gradient, RegionGradient):
         return [gradient]
-    gradient._sum.pieces = [Piece(region, values.clone()) for region, values in gradient.pieces]
+    gradient._sum.pieces = [Piece(r, values.clone()) for r, values in _pieces_for(op, gradient)]
     return [piece.values for piece in gradient._sum.pieces]
 
 
@@ -272,7 +292,7 @@ def _change(op: Any, gradient: Tensor, *operands: Any, **options: Any) -> Any:
 def _change_each(op: Any, gradients: list[Tensor], *operands: Any) -> Any:
     if not _are_numbers(operands):
         return NotImplemented
-    if values := [each for gradient in gradients for each in _own_values(gradient)]:
+    if values := [each for gradient in gradients for each in _own_values(op, gradient)]:
         op(values, *operands)
     return None
 
@@ -286,10 +306,10 @@ def _changed(op: Any, gradient: Tensor, *operands: Any, copy: bool = False, **op
     if not (isinstance(gradient, RegionGradient) and fits) or "out" in options:
         return NotImplemented
     whole, pieces = _densely(operands), []
-    for region, values in gradient.pieces:
+    for region, values in _pieces_for(op, gradient, **options):
         parts = [x if _are_numbers([x]) else region.read(x.expand(gradient.shape)) for x in whole]
         pieces.append(Piece(region, op(values.clone() if copy else values, *parts, **options)))
-    return RegionGradient.of(gradient, pieces)
+    return RegionGradient.of(gradient, pieces, is_merged=gradient._sum.is_merged)
 
 
 def _empty(_: Any, gradients: Tensor | list[Tensor]) -> Tensor | None:
@@ -306,7 +326,8 @@ def _norm(_: Any, gradient: Tensor, order: Any = 2, dim: Any = None, *rest: Any,
         return torch.linalg.vector_norm(gradient, order, **kw)
     if dim or any(rest):
         return NotImplemented
-    values = [piece.values.flatten() for piece in gradient.pieces]
+    eager = order is None or order >= 0  # Zeros count only in a norm of negative order.
+    values = [piece.values.flatten() for piece in pieces_of(gradient, eager=eager)]
     nothing = torch.zeros(1, dtype=gradient.dtype, device=gradient.device)
     joined = values[0] if len(values) == 1 else torch.cat(values or [nothing])
     return torch.linalg.vector_norm(joined, 2 if order is None else order, **kw)

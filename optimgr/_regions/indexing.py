@@ -1,4 +1,8 @@
-"""From what torch accepts between brackets to a region. Every index is checked here."""
+"""From what torch accepts between brackets to a region. Every index is checked here.
+
+To refuse one that lies on a device, the host has to read it. A caller that is `eager` will not wait
+for that, and leaves the check to torch.
+"""
 
 import functools
 import math
@@ -11,6 +15,7 @@ import torch
 from torch import Tensor
 
 from optimgr._errors import InvalidTypeError, InvalidValueError, OutOfRangeError
+from optimgr._kernels.devices import assert_within, sent
 from optimgr._regions.geometry import Cells, Masked, Region, Window
 
 _Item: TypeAlias = int | slice | EllipsisType | Tensor | list[int] | list[bool] | None
@@ -18,14 +23,14 @@ Index: TypeAlias = _Item | tuple[_Item, ...]
 _Picked = tuple[Region, tuple[int, ...]]
 
 
-def pick(index: Index, shape: torch.Size, device: torch.device) -> _Picked:
+def pick(index: Index, shape: torch.Size, device: torch.device, eager: bool = False) -> _Picked:
     """`tensor[index]` is that region of it, in that shape. Cells may repeat."""
     if isinstance(index, Tensor) and index.dtype is torch.int64 and index.ndim and shape:
-        return _rows(_within(index, shape[0], 0, device), shape)
+        return _rows(_within(index, shape[0], 0, device, eager), shape)
     if type(index) is tuple and len(index) <= len(shape) and set(map(type, index)) == {slice}:
         ranges = *map(_sliced, cast(Any, index), shape), *map(range, shape[len(index) :])
         return Window(shape, ranges), tuple(map(len, ranges))
-    items = _by_dimension(index, shape, device)
+    items = _by_dimension(index, shape, device, eager)
     cuts = [item for item in items if item is not None]
     if not any(isinstance(item, Tensor) for item in cuts):
         ranges = tuple(range(item, item + 1) if isinstance(item, int) else item for item in cuts)
@@ -40,16 +45,15 @@ def pick(index: Index, shape: torch.Size, device: torch.device) -> _Picked:
     return Cells(shape, depth, flat.flatten()), (*flat.shape, *rest)
 
 
-def region_of(index: Index, shape: torch.Size, device: torch.device) -> Region:
+def region_of(index: Index, shape: torch.Size, device: torch.device, eager: bool = False) -> Region:
     """For where the order of its cells does not matter, so that a mask can stay one."""
     first, *rest = map(_converted, index if isinstance(index, tuple) and index else (index,))
     if _is_mask(first) and first.shape == shape[: first.ndim]:
         inner = shape[first.ndim :]
         is_plain = all(item is ... or isinstance(item, slice) for item in rest)
         if is_plain and len(rest) <= len(inner) and pick(tuple(rest), inner, device)[0].depth == 0:
-            order = torch.contiguous_format
-            return Masked(shape, first.to(device, torch.bool, copy=True, memory_format=order))
-    return pick(index, shape, device)[0]
+            return Masked(shape, sent(first, device, torch.bool))
+    return pick(index, shape, device, eager)[0]
 
 
 def columns_of(index: Index, shape: torch.Size, device: torch.device) -> Region | None:
@@ -76,7 +80,9 @@ def _rows(rows: Tensor, shape: torch.Size) -> _Picked:
     return Cells(shape, 1, flat), (*rows.shape, *shape[1:])
 
 
-def _by_dimension(index: Index, shape: torch.Size, device: torch.device) -> list[Any]:
+def _by_dimension(
+    index: Index, shape: torch.Size, device: torch.device, eager: bool = False
+) -> list[Any]:
     """One checked int, range or tensor for each dimension, and None for each new one."""
     items = [_converted(item) for item in (index if isinstance(index, tuple) else (index,))]
     spans = [x.ndim if _is_mask(x) else 1 for x in items if x is not None and x is not ...]
@@ -90,16 +96,18 @@ def _by_dimension(index: Index, shape: torch.Size, device: torch.device) -> list
             checked.append(None)
             continue
         if item is ...:
-            new = list(map(range, shape[dim : dim + len(shape) - sum(spans)]))
+            new: list[Any] = list(map(range, shape[dim : dim + len(shape) - sum(spans)]))
         elif _is_mask(item):
             if item.shape != shape[dim : dim + item.ndim]:
                 raise OutOfRangeError(
                     f"the mask has shape {tuple(item.shape)}, where the tensor has "
                     f"{tuple(shape[dim : dim + item.ndim])}."
                 )
-            new = list(item.to(device).nonzero(as_tuple=True))
+            new = [
+                each if each.device == device else sent(each, device) for each in torch.where(item)
+            ]
         else:
-            new = [_within(item, shape[dim], dim, device)]
+            new = [_within(item, shape[dim], dim, device, eager)]
         checked += new
         dim += len(new)
     return checked
@@ -144,24 +152,27 @@ def _sliced(item: slice, size: int) -> range:
     return picked if len(picked) > 1 else range(picked.start, picked.start + len(picked))
 
 
-def _within(item: int | slice | Tensor, size: int, dim: int, device: torch.device) -> Any:
+def _within(item: Any, size: int, dim: int, device: torch.device, eager: bool) -> Any:
     """`item` with no negative position. A tensor is copied, since its owner may change it."""
     if isinstance(item, slice):
         return _sliced(item, size)
     if isinstance(item, int):
-        low = high = item
-    else:
-        item = item.to(device, torch.int64, copy=True)
-        if not item.numel():
-            return item
-        values = item.cpu().numpy()
-        if 0 <= values.item(values.view(np.uint64).argmax()) < size:  # Negative ones are largest.
-            return item
-        low, high = int(values.min()), int(values.max())
+        return _wrapped(item, item, item, size, dim)
+    if eager and size and not item.is_cpu:
+        assert_within(item := item.to(device, torch.int64), size, from_end=True)
+        return item % size
+    values = (item := item.to("cpu", torch.int64, copy=True)).numpy()
+    if values.size and not 0 <= values.item(values.view(np.uint64).argmax()) < size:
+        # As unsigned numbers, negative ones are the largest.
+        item = _wrapped(item, int(values.min()), int(values.max()), size, dim)
+    return item if device.type == "cpu" else sent(item, device)
+
+
+def _wrapped(item: Any, low: int, high: int, size: int, dim: int) -> Any:
     if low < -size or high >= size:
         wrong = high if high >= size else low
         raise OutOfRangeError(f"index {wrong} is out of range for dimension {dim}, of size {size}.")
-    return item % size if low < 0 else item
+    return item % size
 
 
 def _leading(items: list[Any], depth: int) -> int:
@@ -193,7 +204,9 @@ def _positions(items: list[Any], shape: torch.Size, depth: int, device: torch.de
             index[place] = torch.arange(item.numel(), device=device).view(item.shape)
         elif isinstance(item, range):
             item = item.start + item.step * torch.arange(len(item), device=device)
-        share = torch.as_tensor(item, device=device).flatten() * math.prod(shape[dim + 1 : depth])
+        else:
+            item = torch.full((), item, device=device)
+        share = item.flatten() * math.prod(shape[dim + 1 : depth])
         along = [len(share) if other == dim else 1 for other in range(depth)]
         stand_in = share.view(along).expand([*sizes[:dim], len(share), *sizes[dim + 1 :]])
         flat = flat + stand_in[tuple(index)]

@@ -7,14 +7,18 @@ import torch
 from torch import Tensor
 
 from optimgr._kernels import reference
-from optimgr._regions.geometry import Cells, Piece, Region, Window, padded
+from optimgr._regions.geometry import Cells, Masked, Piece, Region, Window, padded
 
 _PIECE_OVERHEAD, _HELD_ANYWAY = 256, 1 << 22  # In values.
 _MOST_WINDOWS = 256  # Cutting compares every pair. Beyond this many, sorting cells is cheaper.
 
 
-def merged(pieces: Sequence[Piece]) -> list[Piece]:
-    """The same sum, with each element in at most one piece."""
+def merged(pieces: Sequence[Piece], *, eager: bool = False) -> list[Piece]:
+    """The same sum, with each element in at most one piece.
+
+    The host would wait to learn how many cells are left on a device. If it is `eager`, repeats stay
+    there, with zeros for values.
+    """
     pieces = [piece for piece in pieces if all(piece.region.extent)]
     windows = [region for region, _ in pieces if isinstance(region, Window)]
     if len(windows) == len(pieces) <= 1:
@@ -22,7 +26,7 @@ def merged(pieces: Sequence[Piece]) -> list[Piece]:
     depth = max(piece.region.depth for piece in pieces)
     if whole := [piece for piece in pieces if piece.region.depth == 0]:
         total = whole[0].values.reshape(whole[0].region.shape).clone()
-        for piece in merged([piece for piece in pieces if piece is not whole[0]]):
+        for piece in merged([piece for piece in pieces if piece is not whole[0]], eager=True):
             piece.add_to(total)
         return [Piece(Window.whole(total.shape), total)]
     solid = all(picked.step == 1 for window in windows for picked in window.ranges)
@@ -30,7 +34,11 @@ def merged(pieces: Sequence[Piece]) -> list[Piece]:
         return _cut(windows, [piece.values for piece in pieces])
     cells, values = zip(*(piece.as_cells(depth) for piece in pieces), strict=True)
     flat = joined([each.flat for each in cells])
-    return [summed(Cells(cells[0].shape, depth, flat), joined(values))]
+    if eager and not flat.is_cpu:
+        flat, sums = reference.summed_with_repeats(flat, joined(values))
+    else:
+        flat, sums = reference.summed(flat, joined(values), cells[0].shape.numel())
+    return [Piece(Cells(cells[0].shape, depth, flat), sums)]
 
 
 def thinned(pieces: Sequence[Piece]) -> list[Piece]:
@@ -46,15 +54,20 @@ def thinned(pieces: Sequence[Piece]) -> list[Piece]:
     return merged(thin) if held > 8 * pieces[0].region.shape.numel() + _HELD_ANYWAY else thin
 
 
-def summed(cells: Cells, values: Tensor) -> Piece:
-    """Sorted, with the values of a repeated cell added in the order they came. Always a copy."""
-    flat, sums = reference.summed(cells.flat, values, cells.shape.numel())
-    return Piece(Cells(cells.shape, cells.depth, flat), sums)
-
-
 def union(regions: Sequence[Region], device: torch.device) -> list[Region]:
     """The same elements, each in at most one region."""
     return [piece.region for piece in merged([Piece.blank(region, device) for region in regions])]
+
+
+def as_mask(regions: Sequence[Region], shape: torch.Size, device: torch.device) -> Tensor:
+    """Their union as a boolean grid, which must not be changed."""
+    if len(regions) == 1 and isinstance(regions[0], Masked):
+        return regions[0].grid.to(device)
+    depth = max((region.depth for region in regions), default=0)
+    grid = torch.zeros(shape[:depth], dtype=torch.bool, device=device)
+    for region in regions:
+        region.write(grid, True)
+    return grid
 
 
 def within(pieces: Sequence[Piece], regions: Sequence[Region]) -> list[Piece]:

@@ -72,7 +72,7 @@ class Parts:
                 "Take it outside, and pass it in."
             )
         try:
-            region, shape = pick(index, parameter.shape, parameter.device)
+            region, shape = pick(index, parameter.shape, parameter.device, eager=True)
         except OptimgrError as error:
             what = f"a parameter of shape {tuple(parameter.shape)}"
             raise type(error)(f"Cannot take that part of {what}: {error}") from None
@@ -139,8 +139,8 @@ def _index_of(window: Window, shape: tuple[int, ...]) -> tuple[Any, ...]:
 def _deposit(parameter: Tensor, piece: Piece) -> None:
     held = parameter.grad
     if held is None or held.is_sparse:
-        earlier = [] if held is None else pieces_of(held)
-        parameter.grad = held = RegionGradient.of(parameter, earlier)
+        earlier = [] if held is None else pieces_of(held, eager=True)
+        parameter.grad = held = RegionGradient.of(parameter, earlier, is_merged=not earlier)
     if isinstance(held, RegionGradient):
         held.accumulate([piece])
     else:

@@ -6,7 +6,8 @@ loose, with views of its block as tensors. It is packed again only when nothing 
 the dict or those tensors, so whatever users do with them works as it does on a stock optimizer.
 """
 
-from optimgr._state.clocks import Clocks, as_grid, show
+from optimgr._state.clocks import Clocks, as_grid
 from optimgr._state.conforming import catch_up, check_shape, conform, settle, unparked
+from optimgr._state.numbers import is_wide, number_in, show, steps_in
 from optimgr._state.param_state import ParamState, Splice
 from optimgr._state.state_store import StateStore

@@ -3,22 +3,19 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from optimgr._columns import Ints
 from optimgr._errors import ConflictError
 from optimgr._kernels.layout import require_memory
 from optimgr._kernels.tables import COUNT, FRESH, SCALARS, STATE, STEP, WIDE
-from optimgr._native.tensors import add_to_each, increment_versions, version_of
+from optimgr._native.tensors import increment_versions
 from optimgr._optimizers.rule import Entry
 from optimgr._state import entries
-from optimgr._state.clocks import show
+from optimgr._state.numbers import is_wide, number_in, show_each, steps_in, tick
 from optimgr._state.packing import HAS
 from optimgr._state.state_store import StateStore
-
-_written = WeakTensorKeyDictionary()
+from optimgr._table import ParamTable
 
 
 class Binding:
@@ -50,12 +47,11 @@ class Binding:
             store.amend(slot, change)
         if self._loose:
             increment_versions(self._planes)
+            held = list(map(store.entry, self._loose))
             if store.table.rule.counts_steps:
-                tick(list(map(store.entry, self._loose)), self._counts)
+                tick(held, self._counts)
             for row, key in enumerate(store.table.rule.scalar_keys, SCALARS):
-                values = spans.view(np.float64)[row, self._at].tolist()
-                for slot, value in zip(self._loose, values, strict=True):
-                    show(store.entry(slot), {key: value})
+                show_each(held, key, spans.view(np.float64)[row, self._at].tolist())
 
     def cancel(self) -> None:
         """It does nothing after `commit`."""
@@ -72,7 +68,8 @@ class Binding:
         counts = {"step", *rule.scalar_keys} if rule.counts_steps else set()
         unfit = {i for i, entry in enumerate(held) if not counts <= entry.keys()}
         unfit.update(owners[addresses < 0].tolist())
-        changes = self._changes = {listed[i]: lacking(store, listed[i], needed[i]) for i in unfit}
+        changes = {listed[i]: lacking(store.table, listed[i], held[i], needed[i]) for i in unfit}
+        self._changes = changes
         if changes:
             planes = [{**held[i], **changes.get(listed[i], {})}[key] for i, key in places]
             addresses[:] = [plane.data_ptr() for plane in planes]
@@ -84,14 +81,13 @@ class Binding:
             scalars = [
                 (entry | changes.get(s, {}))[key] for s, entry in zip(listed, held, strict=True)
             ]
-            spans.view(np.float64)[row, at] = list(map(float, scalars))
+            spans.view(np.float64)[row, at] = list(map(number_in, scalars))
             spans[WIDE, at] = list(map(is_wide, scalars))
 
 
-def lacking(store: StateStore, slot: int, needed: int) -> Entry:
+def lacking(table: ParamTable, slot: int, entry: Entry, needed: int) -> Entry:
     """What loose state needs added or replaced before a kernel can step it."""
-    table = store.table
-    entry, tensor, layout = store.entry(slot), table.tensors[slot], table.layout_of(slot)
+    tensor, layout = table.tensors[slot], table.layout_of(slot)
     change = entries.missing(entry, tensor, table.options_of(slot), table.rule, needed)
     for key in (plane.key for plane in table.rule.planes if entry.get(plane.key) is not None):
         if not isinstance(value := entry[key], Tensor) or value.shape != layout.shape:
@@ -118,28 +114,3 @@ def _sort_out(store: StateStore, slots: Ints, needed: Ints, spans: Ints) -> tupl
     held = planes[slots[waiting]]
     fresh &= held == 0
     return waiting[fresh], waiting[~fresh & (needed[waiting] & ~held != 0)]
-
-
-def is_wide(scalar: Any) -> bool:
-    """Whether it is kept in float64."""
-    return not isinstance(scalar, Tensor) or scalar.dtype is torch.float64
-
-
-def steps_in(entry: Entry) -> int:
-    step = entry.get("step", 0)
-    if isinstance(step, Tensor) and not step.is_cpu:
-        version, count = _written.get(step, (None, 0))
-        if version and version == version_of(step):
-            return int(count)
-    return int(step)
-
-
-def tick(entries: list[Entry], counts: list[int]) -> None:
-    """Add one to each entry's count, which makes it the matching one of `counts`."""
-    if tensors := [entry["step"] for entry in entries if isinstance(entry["step"], Tensor)]:
-        add_to_each(tensors, 1)
-    for entry, count in zip(entries, counts, strict=True):
-        if not isinstance(step := entry["step"], Tensor):
-            entry["step"] += 1
-        elif not step.is_cpu:
-            _written[step] = version_of(step), count

@@ -18,8 +18,8 @@ from optimgr._state.packing import HAS, HOW_MANY, RANK, has_plain_counts
 from optimgr._state.state_store import StateStore
 
 
-def copies_of(store: StateStore, slots: Ints) -> list[Entry]:
-    """Each slot's state, copied, with the store left as it is.
+def copies_of(store: StateStore, slots: Ints, *, on_host: bool = False) -> list[Entry]:
+    """Each slot's state, copied, with the store left as it is. `on_host` takes no device memory.
 
     Small tensors that are alike are views of one allocation, which a file holds as one record.
     `step` is a number or a tensor by the rule, whichever form the state is in now.
@@ -30,27 +30,34 @@ def copies_of(store: StateStore, slots: Ints) -> list[Entry]:
     kinds = columns.layout[slots[packed]].astype(np.int64) * len(HOW_MANY) + planes[packed]
     for _, picked in split_by(kinds):
         alike = packed[picked]
-        _read_packed(store, slots[alike], [copies[i] for i in alike.tolist()])
+        _read_packed(store, slots[alike], [copies[i] for i in alike.tolist()], on_host)
     originals = [store.peek(slot) for slot in slots[loose].tolist()]
-    for i, copy in zip(loose.tolist(), _copy_loose(store, originals), strict=True):
+    for i, copy in zip(loose.tolist(), _copy_loose(store, originals, on_host), strict=True):
         copies[i] = copy
     return copies
 
 
-def _read_packed(store: StateStore, slots: Ints, into: list[Entry]) -> None:
+def _read_packed(store: StateStore, slots: Ints, into: list[Entry], on_host: bool) -> None:
     """For slots that have the same layout and planes."""
     columns, layout = store.table.columns, store.table.layout_of(slots[0])
-    keys, size = store.packer.keys(int(columns.planes[slots[0]])), layout.shape.numel()
-    count, strides = len(slots) * len(keys), layout.strides or ()
-    flat = torch.empty(count * size, dtype=layout.dtype, device=layout.device)
-    sizes = np.full(len(slots), len(keys) * layout.nbytes, np.int64)
-    store.packer.arena.read(columns.block[slots], sizes, flat.view(torch.uint8))
-    planes = iter(flat.as_strided((count, *layout.shape), (size, *strides)).unbind())
-    for key, values in _counts(store, slots, layout.device).items():
+    keys = store.packer.keys(int(columns.planes[slots[0]]))
+    pitch, count = ledger.pitch_of(layout.nbytes, layout.device), len(slots) * len(keys)
+    device = torch.device("cpu") if on_host else layout.device
+    flat = torch.empty(count * pitch, dtype=torch.uint8, device=device)
+    strides = pitch // layout.dtype.itemsize, *(layout.strides or ())
+    planes = iter(flat.view(layout.dtype).as_strided((count, *layout.shape), strides).unbind())
+    for key, values in _counts(store, slots, device).items():
         for entry, value in zip(into, values, strict=True):
             entry[key] = value
     for entry in into:
         entry.update(zip(keys, planes, strict=False))
+    if device == layout.device:
+        sizes = np.full(len(slots), len(keys) * pitch, np.int64)
+        store.packer.arena.read(columns.block[slots], sizes, flat)
+        return
+    for slot, entry in zip(slots.tolist(), into, strict=True):
+        for key, view in store.packer.plane_views(slot).items():
+            entry[key].copy_(view)
 
 
 def _counts(store: StateStore, slots: Ints, device: torch.device) -> dict[str, Sequence[Any]]:
@@ -63,19 +70,22 @@ def _counts(store: StateStore, slots: Ints, device: torch.device) -> dict[str, S
     return {key: torch.from_numpy(values).to(like).unbind() for key, values in counts.items()}
 
 
-def _copy_loose(store: StateStore, originals: list[Entry]) -> list[Entry]:
+def _copy_loose(store: StateStore, originals: list[Entry], on_host: bool) -> list[Entry]:
     rule = store.table.rule
+    device = "cpu" if on_host else None
     if not rule.stock:  # Another class may rely on each tensor having a storage to itself.
-        return [cloned(entry) for entry in originals]
+        return [cloned(entry, device) for entry in originals]
     copies, alike = [dict(entry) for entry in originals], defaultdict(list)
     for entry in copies:
         for key, value in entry.items():
             if key == "step" and rule.saves_numbers:
                 entry[key] = int(count) if (count := float(value)).is_integer() else count
-            elif is_small(value) and type(value) is Tensor and value.is_contiguous():
+            elif (
+                not on_host and type(value) is Tensor and is_small(value) and value.is_contiguous()
+            ):
                 alike[value.shape, value.dtype, value.device].append((entry, key))
             else:
-                entry[key] = cloned(value)
+                entry[key] = cloned(value, device)
     for places in alike.values():
         stacked = torch.stack([entry[key].detach() for entry, key in places])
         for (entry, key), view in zip(places, stacked.unbind(), strict=True):
@@ -105,7 +115,8 @@ class Delivery:
         if not has_plain_counts(entry, self._rule):
             return False
         if (layout, planes) not in self._accepted:
-            small = 0 < layout.nbytes * HOW_MANY[planes] <= ledger.LARGEST_BLOCK
+            size = ledger.pitch_of(layout.nbytes, layout.device) * HOW_MANY[planes]
+            small = 0 < size <= ledger.LARGEST_BLOCK
             if not (small and (lane := layout.lane) and self._backends.get(lane)):
                 return False
         self._accepted[layout, planes].append((tensor, entry))
@@ -117,13 +128,14 @@ class Delivery:
         for (layout, planes), accepted in self._accepted.items():
             tensors, entries = zip(*accepted, strict=True)
             clocks = np.array([int(entry.get("step", 1)) for entry in entries], np.int64)
-            sizes = np.full(len(entries), layout.nbytes * HOW_MANY[planes], np.int64)
+            pitch = ledger.pitch_of(layout.nbytes, layout.device)
+            sizes = np.full(len(entries), pitch * HOW_MANY[planes], np.int64)
             blocks = arena.allocate(sizes, layout.device)
             self._written.append((tensors, blocks, planes, clocks, entries))
             for bit, plane in enumerate(self._rule.planes):
                 if HAS[bit, planes]:
                     sources = [conforming(entry[plane.key], layout) for entry in entries]
-                    starts = np.full(len(blocks), RANK[bit, planes] * layout.nbytes, np.int64)
+                    starts = np.full(len(blocks), RANK[bit, planes] * pitch, np.int64)
                     arena.write(blocks, starts, sources)
 
     def cancel(self) -> None:

@@ -12,8 +12,11 @@ import torch
 from torch import Tensor
 
 from optimgr._copying import cloned
+from optimgr._kernels.devices import sent, unless_out_of_memory
+from optimgr._native.tensors import other_holders
 from optimgr._optimizers.rule import Entry, Rule
 from optimgr._regions import deepened, padded
+from optimgr._state.numbers import number_in, show
 
 
 @attrs.define(eq=False)
@@ -28,14 +31,15 @@ class Clocks:
     scalars: dict[str, Tensor] = attrs.Factory(dict)
     entry: Entry = attrs.Factory(dict)
     shown: dict[str, tuple[Any, float]] = attrs.Factory(dict)
-    # While all cells outside a frozen grid are of one age, the fields above have depth 0 and are
-    # theirs. This has that grid, and the clocks at which the cells inside it stand.
+    # While all cells outside a frozen grid are of one age, the grids above are theirs, of depth 0
+    # and on the host. This has that grid, and the clocks at which the cells inside it stand.
     resting: "tuple[Tensor, Clocks] | None" = None
     uneven_outside: Tensor | None = None  # A frozen grid for which that is known not to hold.
     # While all rows are alike, as after columns were reset, this is their number. The grids are
     # then those of one row, without the first dimension.
     rows: int = 0
     rows_differ: bool = False  # Whether that is known not to hold.
+    behind: bool = False  # Whether a device has stepped cells since the entry was last written.
 
     @classmethod
     def of(cls, entry: Entry, tensor: Tensor, rule: Rule) -> "Clocks":
@@ -47,7 +51,7 @@ class Clocks:
         keys = (k for k, v in entry.items() if k != "step" and rule.is_scalar(k, v, tensor.shape))
         with torch.inference_mode(False):
             scalars = {key: as_grid(entry[key], tensor.device) for key in keys}
-            return cls(torch.tensor(count, dtype=torch.int32, device=tensor.device), scalars)
+            return cls(torch.full((), count, dtype=torch.int32, device=tensor.device), scalars)
 
     @property
     def grids(self) -> list[Tensor]:
@@ -61,6 +65,12 @@ class Clocks:
         """The grids alone, attached to no entry."""
         return Clocks(cloned(self.ticks, device), cloned(self.scalars, device))
 
+    def on_host(self) -> "Clocks":
+        """For reading at once. It takes no memory on the device."""
+        resting = self.resting and (self.resting[0].cpu(), self.resting[1].on_host())
+        scalars = {key: grid.cpu() for key, grid in self.scalars.items()}
+        return Clocks(self.ticks.cpu(), scalars, resting=resting, rows=self.rows)
+
     def reopened(self) -> "Clocks":
         """With the same grids, to which more can be added."""
         known = self.resting, self.uneven_outside, self.rows, self.rows_differ
@@ -70,13 +80,33 @@ class Clocks:
         """Take what `entry` holds now as what was shown."""
         self.entry = entry
         keys = [key for key in ("step", *self.scalars) if key in entry]
-        self.shown = {key: (entry[key], float(entry[key])) for key in keys}
+        self.shown = {key: (entry[key], number_in(entry[key])) for key in keys}
 
     def show_count(self, count: int) -> None:
         """A cell has reached it."""
         if count > self.shown["step"][1]:
             show(self.entry, {"step": count})
-            self.shown["step"] = (held := self.entry["step"]), float(held)
+            self.shown["step"] = (held := self.entry["step"]), number_in(held)
+
+    def is_watched(self, loose: Mapping[Any, Entry], tensor: Tensor) -> bool:
+        """Whether someone else holds the entry, or one of its counts, and may read it unnoticed."""
+        if other_holders(loose, tensor) > 1:
+            return True
+        held = (key for key in self.shown if isinstance(self.entry[key], Tensor))
+        return any(other_holders(self.entry, key) > 1 for key in held)
+
+    def catch_up(self) -> None:
+        """Have the entry show the oldest cell again. It waits for the device."""
+        if not self.behind:
+            return
+        self.take_assignments()
+        with unless_out_of_memory():
+            (self.by_cell() if self.resting else self).recount(self.entry)
+            self.behind = False
+        if self.behind:
+            self.on_host().by_cell().recount(self.entry)
+            self.behind = False
+        self.attach(self.entry)
 
     def describes(self, entry: Entry) -> bool:
         """Whether `entry` is this state still, perhaps in a new dict or on another device."""
@@ -99,12 +129,13 @@ class Clocks:
             return None
         ticks, *scalars = _common(grids, inside) or self.copy().grids
         resting = frozen, Clocks(ticks, dict(zip(keys, scalars, strict=True)))
-        return Clocks(running[0], dict(zip(keys, running[1:], strict=True)), resting=resting)
+        ticks, *scalars = (grid.cpu() for grid in running)
+        return Clocks(ticks, dict(zip(keys, scalars, strict=True)), resting=resting)
 
     @torch.inference_mode(False)
     def _spelt_out(self, frozen: Tensor, resting: "Clocks") -> "Clocks":
         def joined(outside: Tensor, inside: Tensor) -> Tensor:
-            depth = max(frozen.ndim, inside.ndim)
+            depth, outside = max(frozen.ndim, inside.ndim), as_grid(outside, inside.device)
             return torch.where(padded(frozen, depth), padded(inside, depth), outside).contiguous()
 
         none, stand = torch.zeros_like(resting.ticks), resting.scalars
@@ -132,15 +163,15 @@ class Clocks:
         """A scalar that was assigned or changed in place since `attach` sets every cell."""
         for key, (held, shown) in self.shown.items():
             value = self.entry.get(key, held)
-            if float(value) != shown or not _is_same(value, held):
-                self.assign({key: float(value)})
+            if (number := number_in(value)) != shown or not _is_same(value, held):
+                self.assign({key: number})
                 if resting := self.resting and self.resting[1]:
                     if key in self.scalars:  # It has none if no resting cell has taken a step.
                         dtype = self.scalars[key].dtype
                         with torch.inference_mode(False):
                             resting.scalars[key] = torch.empty_like(resting.ticks, dtype=dtype)
-                    resting.assign({key: float(value)})
-            self.shown[key] = value, float(value)
+                    resting.assign({key: number})
+            self.shown[key] = value, number
 
     def recount(self, entry: Entry) -> bool:
         """Show the oldest cell, after clocks went back or cells went. False if all is fresh."""
@@ -171,18 +202,9 @@ def _common(grids: list[Tensor], among: Tensor) -> list[Tensor] | None:
 
 def as_grid(value: Any, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
-        return value.detach().reshape(()).to(device, copy=True)
+        return sent(value.detach().reshape(()), device)
     dtype = torch.float64 if isinstance(value, float) else None
-    return torch.tensor(value, dtype=dtype, device=device)
-
-
-def show(entry: Entry, values: dict[str, Any]) -> None:
-    """Write the oldest cell's scalars into the entry, in place where they are tensors."""
-    for key, number in values.items():
-        if isinstance(held := entry.get(key), Tensor):
-            held.fill_(number)
-        elif held is not None:
-            entry[key] = type(held)(number)
+    return torch.full((), value, dtype=dtype, device=device)
 
 
 def _is_same(new: Any, old: Any) -> bool:

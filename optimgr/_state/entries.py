@@ -10,6 +10,7 @@ from optimgr._copying import mapped
 from optimgr._kernels.layout import Layout, has_memory, require_memory
 from optimgr._native.pages import on_huge_pages
 from optimgr._optimizers.rule import Entry, Group, Rule
+from optimgr._state.numbers import remember
 
 
 def missing(
@@ -19,11 +20,11 @@ def missing(
     fresh, needed = Entry(), rule.needed(group) if needed is None else needed
     if rule.counts_steps and "step" not in entry:
         with torch.inference_mode(False):
-            fresh["step"] = rule.new_count(0, group, tensor.device)
+            fresh["step"] = remember(rule.new_count(0, group, tensor.device), 0)
     for key in (key for key in rule.scalar_keys if key not in entry):
         with torch.inference_mode(False):
             value = rule.fresh_value(key, group, torch.float64)
-            fresh[key] = rule.new_count(value, group, tensor.device)
+            fresh[key] = remember(rule.new_count(value, group, tensor.device), value.real)
     for bit, plane in enumerate(rule.planes):
         if entry.get(plane.key) is None and needed >> bit & 1:
             with torch.inference_mode(False):

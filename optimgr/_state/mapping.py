@@ -1,4 +1,4 @@
-"""What `optimizer.state` is while some state may be packed."""
+"""What `optimizer.state` is while some state may be packed, or behind its clocks."""
 
 from collections import defaultdict
 from collections.abc import Callable, ItemsView, Iterator, MutableMapping, ValuesView
@@ -8,6 +8,7 @@ import numpy as np
 
 from optimgr._guard import Guard
 from optimgr._optimizers.rule import Entry
+from optimgr._state.clocks import Clocks
 from optimgr._state.packing import Packer
 from optimgr._table import ParamTable
 
@@ -21,9 +22,14 @@ class StateMapping(MutableMapping[Any, Entry]):
     """
 
     def __init__(
-        self, loose: dict[Any, Entry], table: ParamTable, packer: Packer, guard: Guard
+        self,
+        loose: dict[Any, Entry],
+        clocks: dict[int, Clocks],
+        table: ParamTable,
+        packer: Packer,
+        guard: Guard,
     ) -> None:
-        self._loose, self._table, self._guard = loose, table, guard
+        self._loose, self._clocks, self._table, self._guard = loose, clocks, table, guard
         self._packer: Packer | None = packer
 
     def lend(self, slot: int) -> Entry:
@@ -35,11 +41,15 @@ class StateMapping(MutableMapping[Any, Entry]):
         """Make everything loose for good, so that this object no longer needs the manager."""
         for slot in self._packed_slots().tolist():
             self.lend(slot)
-        self._packer = None
+        for clocks in self._clocks.values():
+            clocks.catch_up()
+        self._packer, self._clocks = None, {}
 
     def __getitem__(self, key: Any) -> Entry:
         with self._guard.lock:
             if (entry := self._loose.get(key)) is not None:
+                if self._clocks and (clocks := self._clocks.get(self._slot(key))) and clocks.behind:
+                    self._guarded(clocks.catch_up)
                 return entry
             slot = self._packed_slot(key)
             return self._guarded(self.lend, slot) if slot else self._loose.setdefault(key, {})
@@ -117,8 +127,11 @@ class StateMapping(MutableMapping[Any, Entry]):
             self._packer.release(slots)
         self._loose.update(entries)
 
+    def _slot(self, key: object) -> int:
+        return self._table.slot_of(key) or self._table.unlisted.get(id(key), 0)
+
     def _packed_slot(self, key: object) -> int:
-        slot = self._table.slot_of(key) or self._table.unlisted.get(id(key), 0)
+        slot = self._slot(key)
         return slot if self._packer and self._table.columns.planes[slot] else 0
 
     def _packed_slots(self) -> Any:

@@ -10,6 +10,7 @@ from optimgr._copying import tensors_in
 from optimgr._kernels.layout import is_raw
 from optimgr._native.tensors import is_unobserved
 from optimgr._optimizers.rule import Entry
+from optimgr._state.packing import HOW_MANY
 from optimgr._state.state_store import StateStore
 
 _RECALLS_PER_DROP = 8  # One forgotten loan pins its whole chunk, so who frees much looks at many.
@@ -17,8 +18,8 @@ _RECALLS_PER_DROP = 8  # One forgotten loan pins its whole chunk, so who frees m
 
 def live_bytes(store: StateStore) -> int:
     """The size of the state, without step counts and scalars of whole tensors."""
-    planes = store.table.columns.planes
-    sizes = store.packer.sizes(packed := np.flatnonzero(planes), planes[packed])
+    columns = store.table.columns
+    sizes = store.table.layouts.nbytes[columns.layout] * HOW_MANY[columns.planes]
     return int(sizes.sum()) + sum(t.numel() * t.itemsize for t in _loose_tensors(store))
 
 

@@ -1,9 +1,8 @@
-"""Packed state, in blocks of the arena, and loose state that is gathered into a few chunks."""
+"""Packed state, in blocks of the arena."""
 
 import weakref
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,21 +10,19 @@ from torch import Tensor
 
 from optimgr._arena import ledger
 from optimgr._arena.arena import Arena
-from optimgr._arena.chunks import new_chunk
 from optimgr._columns import Ints, Mask, split_by
-from optimgr._kernels.layout import Layout, has_memory
+from optimgr._kernels.layout import has_memory
 from optimgr._kernels.routing import Backends
 from optimgr._kernels.tables import COUNT, SCALARS, STATE, STEP, WIDE
 from optimgr._native.tensors import make_resizable
 from optimgr._optimizers.rule import Entry, Rule
-from optimgr._state.entries import is_small
+from optimgr._state.numbers import remember
 from optimgr._table import ParamTable
 
 # A set of planes is a bit mask over the rule's planes. These tables are indexed by it.
 HAS = (np.arange(8) >> np.arange(3)[:, None]) & 1
 RANK = np.cumsum(HAS, axis=0) - HAS
 HOW_MANY = HAS.sum(axis=0)
-_Places = defaultdict[Any, list[tuple[Entry, str]]]
 
 
 class Loan(NamedTuple):
@@ -55,7 +52,7 @@ class Packer:
         self.scalars = np.zeros((0, len(table.rule.scalars)))
 
     def sizes(self, slots: Ints, planes: Ints) -> Ints:
-        return cast(Ints, self._nbytes(slots) * HOW_MANY[planes])
+        return cast(Ints, self._pitches(slots) * HOW_MANY[planes])
 
     def are_small(self, slots: Ints, planes: Ints) -> Mask:
         return self.sizes(slots, planes) <= ledger.LARGEST_BLOCK
@@ -66,7 +63,7 @@ class Packer:
     def addresses(self, slots: Ints, blocks: Ints, planes: Ints) -> Ints:
         """One row per plane of the rule, with 0 where a plane is absent."""
         planes = planes[:1] if (planes == planes[:1]).all() else planes
-        starts = self.arena.addresses(blocks) + RANK[:, planes] * self._nbytes(slots)
+        starts = self.arena.addresses(blocks) + RANK[:, planes] * self._pitches(slots)
         return cast(Ints, starts * HAS[:, planes])
 
     def describe(self, slots: Ints, spans: Ints, at: Ints | slice = slice(None)) -> None:
@@ -134,17 +131,22 @@ class Packer:
 
     def views(self, slot: int) -> Entry:
         """Packed state as torch would keep it. The views are valid until the arena next changes."""
+        if not (rule := self._table.rule).counts_steps:
+            return self.plane_views(slot)
+        group, device = self._table.options_of(slot), self._table.layout_of(slot).device
+        scalars = zip(rule.scalar_keys, self.scalars[slot] if rule.scalars else (), strict=True)
+        with torch.inference_mode(False):
+            numbers = ("step", int(self._columns.clock[slot])), *scalars
+            entry = {key: remember(rule.new_count(n, group, device), n) for key, n in numbers}
+        return entry | self.plane_views(slot)
+
+    def plane_views(self, slot: int) -> Entry:
         block, planes = int(self._columns.block[slot]), int(self._columns.planes[slot])
         layout, entry = self._table.layout_of(slot), {}
+        pitch, size = ledger.pitch_of(layout.nbytes, layout.device), layout.nbytes
         with torch.inference_mode(False):
-            if (rule := self._table.rule).counts_steps:
-                group, count = self._table.options_of(slot), int(self._columns.clock[slot])
-                entry["step"] = rule.new_count(count, group, layout.device)
-                for i, key in enumerate(rule.scalar_keys):
-                    entry[key] = rule.new_count(self.scalars[slot, i], group, layout.device)
             for rank, key in enumerate(self.keys(planes)):
-                storage = self.arena.storage(block, rank * layout.nbytes, layout.nbytes)
-                entry[key] = layout.over(storage)
+                entry[key] = layout.over(self.arena.storage(block, rank * pitch, size))
         return entry
 
     def lend(self, slot: int) -> Entry:
@@ -177,23 +179,24 @@ class Packer:
         for bit, plane in enumerate(self._table.rule.planes):
             at = new[HAS[bit, planes[new]] != 0]
             tensors = [entries[i][plane.key] for i in at.tolist()]
-            self.arena.write(blocks[at], RANK[bit, planes[at]] * self._nbytes(slots[at]), tensors)
+            self.arena.write(blocks[at], RANK[bit, planes[at]] * self._pitches(slots[at]), tensors)
         for i in np.flatnonzero(back).tolist():
             blocks[i] = block = self.loans.pop(int(slots[i])).block
             self.arena.unpin(block)
         self.commit(slots, blocks, planes, clocks)
         self.take_scalars(slots, entries)
 
-    def _nbytes(self, slots: Ints) -> Ints:
-        return self._table.layouts.nbytes[self._columns.layout[slots]]
+    def _pitches(self, slots: Ints) -> Ints:
+        return self._table.layouts.pitch[self._columns.layout[slots]]
 
     def _is_as_lent(self, slot: int, entry: Entry, planes: int) -> bool:
         if (loan := self.loans.get(slot)) is None or loan.planes != planes:
             return False
         address = int(self.arena.addresses(np.array([loan.block]))[0])
+        pitch = self._pitches(np.array([slot]))[0]
         views = zip(map(entry.__getitem__, self.keys(planes)), loan.storages, strict=True)
         return all(
-            view.untyped_storage() is storage() and view.data_ptr() == address + rank * view.nbytes
+            view.untyped_storage() is storage() and view.data_ptr() == address + rank * pitch
             for rank, (view, storage) in enumerate(views)
         )
 
@@ -210,54 +213,3 @@ def may_move(tensor: Tensor) -> bool:
     """False for memory that is gone, or that other processes or autograd rely on."""
     shared = tensor.requires_grad or (tensor.is_cpu and tensor.is_shared())
     return not shared and has_memory(tensor)
-
-
-class Gatherer:
-    """Small tensors that own code steps come to share chunks, so the allocator can give back more.
-
-    A chunk lives as long as a tensor in it does, so both are watched and neither is held.
-    """
-
-    def __init__(self) -> None:
-        self._chunks: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self.homes = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
-
-    @property
-    def reserved_bytes(self) -> int:
-        return sum(chunk.nbytes() for chunk in self._chunks)
-
-    def gather(self, entries: Iterable[Entry], max_bytes: int | None) -> int:
-        """Move what is scattered or in a chunk with holes. Returns the bytes moved."""
-        homes, kinds, moved = _Places(list), _Places(list), 0
-        for entry in entries:
-            for key, value in entry.items():
-                if key != "step" and is_small(value) and may_move(value):
-                    homes[self.homes.get(value.untyped_storage())].append((entry, key))
-        for home in list(homes):
-            items = homes.pop(home)
-            if home is None or home.nbytes() > sum(entry[key].nbytes for entry, key in items):
-                for entry, key in items:
-                    if max_bytes is None or moved + entry[key].nbytes <= max_bytes:
-                        moved += entry[key].nbytes
-                        kinds[entry[key].device, entry[key].dtype].append((entry, key))
-        for items in kinds.values():
-            ends = np.cumsum([entry[key].nbytes for entry, key in items])
-            batch = (ends - 1) // (ledger.CHUNK_BYTES - ledger.LARGEST_BLOCK)
-            for picked in np.split(np.arange(len(items)), np.flatnonzero(np.diff(batch)) + 1):
-                self._fill_chunk([items[i] for i in picked.tolist()])
-        return moved
-
-    def _fill_chunk(self, items: list[tuple[Entry, str]]) -> None:
-        values: list[Tensor] = [entry[key] for entry, key in items]
-        chunk = new_chunk(sum(value.nbytes for value in values), values[0].device)
-        flat = [value.as_strided((value.numel(),), (1,)) for value in values]
-        torch.cat(flat, out=chunk.view(values[0].dtype))
-        home, start = chunk.untyped_storage(), 0
-        self._chunks.add(home)
-        for (entry, key), value in zip(items, values, strict=True):
-            # A storage of its own saves at its own size, unlike a view.
-            storage = make_resizable(home[start : start + value.nbytes])
-            with torch.inference_mode(False):
-                entry[key] = Layout.of(value).over(storage)
-            self.homes[storage] = home
-            start += value.nbytes

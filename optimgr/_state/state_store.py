@@ -16,6 +16,7 @@ from optimgr._columns import Ints, split_by
 from optimgr._copying import tensors_in
 from optimgr._errors import warn
 from optimgr._guard import Guard
+from optimgr._kernels.devices import unless_out_of_memory
 from optimgr._kernels.layout import Layout, is_one_stretch
 from optimgr._kernels.routing import Backends
 from optimgr._native.pages import move_to_huge_pages
@@ -24,8 +25,9 @@ from optimgr._optimizers.rule import Entry, Group
 from optimgr._regions import Region, coverage
 from optimgr._state import entries
 from optimgr._state.clocks import Clocks
+from optimgr._state.gathering import Gatherer
 from optimgr._state.mapping import StateMapping
-from optimgr._state.packing import Gatherer, Packer
+from optimgr._state.packing import Packer
 from optimgr._state.param_state import ParamState, Pending
 from optimgr._table import ParamTable
 
@@ -53,8 +55,11 @@ class StateStore:
         self.loose: dict[Any, Entry] = self.mapping
         if self.backends.packs:
             self.loose = defaultdict(dict, self.mapping.items())
-            self.mapping = StateMapping(self.loose, table, self.packer, self._guard)
-            table.optimizer.state = self.mapping
+            self._interpose()
+
+    def _interpose(self) -> None:
+        self.mapping = StateMapping(self.loose, self._clocks, self.table, self.packer, self._guard)
+        self.table.optimizer.state = self.mapping
 
     def adopt(self) -> None:
         """For when `optimizer.state` was replaced, as `load_state_dict` does."""
@@ -73,6 +78,8 @@ class StateStore:
 
     def entry(self, slot: int) -> Entry:
         """The live state, made loose. Without any, an empty dict that belongs to nothing."""
+        if (clocks := self._clocks.get(slot)) is not None:
+            clocks.catch_up()
         packed = self.table.columns.planes[slot]
         return self.mapping.lend(slot) if packed else self.loose.get(self.table.tensors[slot], {})
 
@@ -114,15 +121,18 @@ class StateStore:
         clocks.take_assignments()
         return clocks
 
-    def all_clocks(self) -> dict[int, Clocks]:
-        listed = [slot for slot in self._clocks if self.table.columns.group[slot]]
-        return {slot: clocks for slot in listed if (clocks := self.clocks(slot, looking=True))}
+    def all_clocks(self, *, on_host: bool = False) -> dict[int, Clocks]:
+        return {s: (c.on_host() if on_host else c).by_cell() for s, c in self._all_held()}
+
+    def _all_held(self) -> Iterator[tuple[int, Clocks]]:
+        for slot in filter(self.table.columns.group.__getitem__, list(self._clocks)):
+            if held := self._held(slot, looking=True):
+                yield slot, held
 
     def grids(self) -> Iterator[Tensor]:
         """The memory that clocks take."""
-        for slot in filter(self.table.columns.group.__getitem__, list(self._clocks)):
-            if held := self._held(slot, looking=True):
-                yield from held.grids + (held.resting[1].grids if held.resting else [])
+        for _, held in self._all_held():
+            yield from held.grids + (held.resting[1].grids if held.resting else [])
 
     def had_uneven_clocks(self, slot: int) -> bool:
         """Whatever has become of its entry since."""
@@ -163,13 +173,26 @@ class StateStore:
 
     def set_clocks(self, slot: int, clocks: Clocks) -> None:
         """They are kept if they say more than the entry does."""
-        if (clocks.ticks.ndim or clocks.resting) and (entry := self.entry(slot)):
+        if (clocks.ticks.ndim or clocks.resting) and (entry := self.loosened(slot)):
             clocks.attach(entry)
+            clocks.behind = self._clocks.get(slot, clocks).behind
             self._clocks[slot] = clocks
             self.table.mark_regional([slot])
 
+    def set_clocks_ahead(self, slot: int, clocks: Clocks) -> None:
+        """For those that a device advances. The entry catches up when someone looks at it."""
+        self.set_clocks(slot, clocks)
+        clocks.behind = bool(clocks.shown)
+        if not isinstance(self.mapping, StateMapping):
+            self._interpose()
+        if clocks.is_watched(self.loose, self.table.tensors[slot]):
+            clocks.catch_up()
+
     def loosened(self, slot: int) -> Entry:
-        """The live entry, in memory of its own. A lasting loan would pin its chunk."""
+        """The live entry, in memory of its own. A lasting loan would pin its chunk.
+
+        Where the slot has clocks, its counts may be behind them.
+        """
         if self.table.columns.planes[slot]:
             state = self.take(slot).copy()
             self.drop(np.array([slot]))
@@ -296,7 +319,7 @@ class StateStore:
             lane = layouts.lanes[index]
             found = [s for s in slots[picked].tolist() if self.table.tensors[s] in self.loose]
             if found and lane is not None and self.backends.get(lane):
-                with suppress(torch.OutOfMemoryError, MemoryError):  # Loose state serves too.
+                with unless_out_of_memory():  # Loose state serves too.
                     for start in range(0, len(found), _PACKED_AT_ONCE):
                         self._pack(found[start : start + _PACKED_AT_ONCE], even_if_observed)
 

@@ -5,7 +5,7 @@ into a stand-in parameter, stepped by the optimizer's own code, and scattered ba
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import attrs
@@ -18,7 +18,7 @@ from optimgr._kernels.layout import require_memory
 from optimgr._native.optimizers import hook_tables, step_without_hooks
 from optimgr._optimizers.rule import Entry
 from optimgr._regions import Cells, Piece
-from optimgr._state import Clocks, StateStore, as_grid, entries, show
+from optimgr._state import Clocks, StateStore, as_grid, entries, show, steps_in
 from optimgr._table import ParamTable, options
 
 
@@ -67,15 +67,17 @@ def plan(table: ParamTable, store: StateStore, slot: int, pieces: list[Piece]) -
     for cohort in cohorts:
         _make_room(table, whole, cohort)
 
+    writes = [each for cohort in cohorts for each in _writes(cohort, whole)]
+    eldest = max(cohorts, key=lambda cohort: float(cohort.entry.get("step", 0))).entry
+    shown = {key: float(eldest[key]) for key in eldest.keys() & {"step", *clocks.scalars}}
+
     @torch.no_grad()
     def write() -> None:
         target = store.amend(slot, entry) if entry else live
-        for cohort in cohorts:
-            _scatter(cohort, tensor, target, clocks)
-        eldest = max(cohorts, key=lambda cohort: float(cohort.entry.get("step", 0))).entry
-        if float(eldest.get("step", 0)) >= float(target.get("step", 0)):
-            shown = eldest.keys() & {"step", *clocks.scalars}
-            show(target, {key: float(eldest[key]) for key in shown})
+        for listed, index, values in writes:
+            listed[index] = values
+        if shown.get("step", 0) >= steps_in(target):
+            show(target, shown)
         store.set_clocks(slot, clocks)
 
     return write
@@ -150,15 +152,20 @@ def _make_room(table: ParamTable, whole: _Whole, cohort: _Cohort) -> None:
                 raise _unfit(table, tensor, key)
 
 
-def _scatter(cohort: _Cohort, tensor: Tensor, entry: Entry, clocks: Clocks) -> None:
-    cells = cohort.cells
-    cells.write(tensor, cohort.stand_in)
-    cells.write(clocks.ticks, int(cohort.entry.get("step", bool(cohort.entry))))
-    for key, value in cohort.entry.items():
-        if key in clocks.scalars:
-            cells.write(clocks.scalars[key], value.item() if isinstance(value, Tensor) else value)
-        elif key != "step" and value is not None:
-            cells.write(entry[key], value)
+def _writes(cohort: _Cohort, whole: _Whole) -> Iterator[tuple[Tensor, tuple[Tensor, ...], Tensor]]:
+    """Targets, each with an index and values that are ready, so that writing takes no memory."""
+    (cells, stand_in, state), clocks = cohort, whole.clocks
+    pairs = [(whole.tensor, stand_in), (clocks.ticks, int(state.get("step", bool(state))))]
+    for key, value in state.items():
+        if key != "step" and value is not None:
+            pairs.append(
+                (clocks.scalars[key] if key in clocks.scalars else whole.entry[key], value)
+            )
+    for target, values in pairs:
+        yield (
+            *cells.indexed(target),
+            torch.as_tensor(values, dtype=target.dtype, device=target.device),
+        )
 
 
 def _like(item: Any, number: Any) -> Any:

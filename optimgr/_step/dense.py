@@ -1,5 +1,7 @@
 """Whole tensors through the kernels: one launch per device and dtype."""
 
+from collections.abc import Callable
+
 import attrs
 import numpy as np
 import torch
@@ -28,15 +30,18 @@ class Launch:
     reading: Reading
     lacks_state: bool = True  # Whether any span may have state that is not packed, or none.
     binding: Binding | None = None
+    _step: Callable[[], None] = attrs.field(init=False)
 
     def bind(self) -> None:
-        needed = self.reading.needed[self.spans[GROUP]]
-        self.binding = Binding(self.store, self.found.slots, needed, self.spans)
+        if self.lacks_state:
+            needed = self.reading.needed[self.spans[GROUP]]
+            self.binding = Binding(self.store, self.found.slots, needed, self.spans)
+        self._step = self.backend.plan_spans(self.spans, self.reading.options, self.lane)
 
     def run(self) -> None:
         store = self.store
         (store.table.probe or native).increment_versions(self.found.tensors)
-        self.backend.step(self.spans, self.reading.options, self.lane)
+        self._step()
         if self.binding is not None:
             self.binding.commit(self.spans)
         store.packer.set_clocks(self.found.slots, self.spans)

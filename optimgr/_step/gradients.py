@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from optimgr._columns import Ints, Mask
 from optimgr._errors import ConflictError, InvalidValueError
-from optimgr._regions import RegionGradient, coverage, pieces_of
+from optimgr._regions import RegionGradient, coverage, is_dense, pieces_of
 from optimgr._state import StateStore, conform
-from optimgr._step.touching import as_pieces, check_gradient, check_index
+from optimgr._step.touching import as_pieces, check_gradient, check_index, used_values
 from optimgr._table import ParamTable, options, roster
 from optimgr._verbs import targets
 from optimgr._verbs.targets import Target
@@ -111,8 +111,7 @@ def check(table: ParamTable, found: Found) -> None:
         doubtful = (table.probe.locate(found.grads, kinds, table.layouts.rows) < 0).nonzero()[0]
     for i in doubtful:
         check_gradient(table, found.tensors[i], grad := found.grads[i])
-        if grad.is_cpu:  # On a device this would wait, which a captured graph cannot.
-            check_index(table, found.tensors[i], grad)
+        check_index(table, found.tensors[i], grad)
 
 
 def refuse_regions(table: ParamTable, store: StateStore, consequence: str) -> None:
@@ -136,8 +135,7 @@ def refuse_for_own_step(table: ParamTable, store: StateStore, found: Found) -> N
 
 def _is_partial(table: ParamTable, slot: int, grad: Tensor) -> bool:
     """Whether the gradient itself stands for only some elements."""
-    is_dense = not (isinstance(grad, RegionGradient) or grad.is_sparse)
-    return not is_dense or slot in table.restrictions or coverage.of(grad) is not None
+    return not is_dense(grad) or slot in table.restrictions or coverage.of(grad) is not None
 
 
 @torch.no_grad()
@@ -153,7 +151,9 @@ def clip_grad_norm(table: ParamTable, store: StateStore, max_norm: Any, norm_typ
     check(table, found)
     regional = set(sort_out(table, store, found)[0])
     for i, (slot, grad) in enumerate(zip(found.slots.tolist(), found.grads, strict=True)):
-        if i in regional or grad.is_sparse:
+        if (i in regional or grad.is_sparse) and not grad.is_cpu and float(norm_type) >= 0:
+            used += used_values(table, slot, grad)
+        elif i in regional or grad.is_sparse:
             pieces = as_pieces(table, slot, grad) if i in regional else pieces_of(grad)
             used += [piece.values for piece in pieces]
         elif grad.numel():

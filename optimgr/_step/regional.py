@@ -8,12 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from optimgr._kernels.devices import unless_out_of_memory
 from optimgr._kernels.layout import is_one_stretch
 from optimgr._kernels.tables import Backend, Clock, Lane, OutOfRange, Reached, Touch
 from optimgr._native.tensors import increment_versions
 from optimgr._optimizers.rule import Entry, Reading
 from optimgr._regions import padded
-from optimgr._state import Clocks, StateStore, binding, show
+from optimgr._state import Clocks, StateStore, binding, is_wide, number_in, show, steps_in
+from optimgr._step.overflow import Overflow
 from optimgr._step.touching import Given, stray_index
 
 _STATELESS = Clock()
@@ -24,15 +26,17 @@ class _Draft(NamedTuple):
 
     touch: Touch
     slot: int
-    entry: Entry | None = None
-    change: Entry | None = None
+    change: Entry | None = None  # None if it keeps no state.
     clocks: Clocks | None = None
 
 
 class Launches:
     """Gathers the tensors of one step, and allocates all that they need."""
 
-    def __init__(self, store: StateStore, reading: Reading | None) -> None:
+    def __init__(
+        self, store: StateStore, reading: Reading | None, overflow: Overflow | None
+    ) -> None:
+        self._overflow = overflow
         self._store, self._table, self._rule = store, store.table, store.table.rule
         self._reading, self._needed = reading, [] if reading is None else reading.needed.tolist()
         self._drafts: dict[Lane, list[_Draft]] = defaultdict(list)
@@ -58,25 +62,26 @@ class Launches:
         values = [_raw(each, tensor) for each in given.values]
         dense = None if given.dense is None else _raw(given.dense, tensor)
         frozen = None if given.frozen is None else given.frozen.contiguous()
+        skip = None if self._overflow is None else self._overflow.flag_on(tensor.device)
         where = given.index, given.windows, values, dense, given.allowed, frozen
         if not needed:
-            touch = Touch(tensor, key, (), depth, *where, (), _STATELESS)
+            touch = Touch(tensor, key, (), depth, *where, (), _STATELESS, False, skip)
             return self._drafts[lane].append(_Draft(touch, slot))
         store, rule, clocks = self._store, self._rule, None
-        entry, change = store.loosened(slot), binding.lacking(store, slot, needed)
+        change = binding.lacking(self._table, slot, entry := store.loosened(slot), needed)
         state = entry | change
-        if given.is_whole and given.frozen is not None:
-            clocks = store.open_unfrozen(slot, given.frozen)
-        elif given.is_whole:
+        if given.is_whole and given.frozen is None:
             clocks = store.open_columns(slot)
+        elif given.is_whole and given.frozen is not None and skip is None:
+            clocks = store.open_unfrozen(slot, given.frozen)
         if clocks is None and not as_stock and (depth or store.has_clocks(slot)):
             clocks = store.open_cells(slot, depth, to_add=bool(change or rule.scalars))[1]
         planes, grids = [state.get(plane.key) for plane in rule.planes], []
-        wide = any(binding.is_wide(state[name]) for name in rule.scalar_keys)
+        wide = any(is_wide(state[name]) for name in rule.scalar_keys)
         if clocks is None:
             by_column = False
-            count = binding.steps_in(entry) if rule.counts_steps else rule.steps_taken(entry)
-            clock = Clock(count, [float(state[name]) for name in rule.scalar_keys], wide)
+            count = steps_in(entry) if rule.counts_steps else rule.steps_taken(entry)
+            clock = Clock(count, [number_in(state[name]) for name in rule.scalar_keys], wide)
         else:
             grids = [clocks.ticks, *(_grid(clocks, name, wide) for name in rule.scalar_keys)]
             by_column = clocks.rows > 0
@@ -84,40 +89,61 @@ class Launches:
             if not clocks.ticks.ndim:
                 count, scalars, grids = int(grids[0]), list(map(float, grids[1:])), []
                 clock = Clock(count, scalars, wide, fresh=count == 0)
-        touch = Touch(tensor, key, planes, depth, *where, grids, clock, by_column)
-        return self._drafts[lane].append(_Draft(touch, slot, entry, change, clocks))
+        if self._overflow and not grids:
+            self._overflow.rule_out()
+        touch = Touch(tensor, key, planes, depth, *where, grids, clock, by_column, skip)
+        return self._drafts[lane].append(_Draft(touch, slot, change, clocks))
 
     def plan(self) -> Iterator[Callable[[], None]]:
         for lane, everyone in self._drafts.items():
             backend = self._backends[lane]
             for drafts in _apart(everyone):
                 assert self._reading is not None
+                touches = [draft.touch for draft in drafts]
                 try:
-                    launch = backend.plan([d.touch for d in drafts], self._reading.options, lane)
+                    launch = backend.plan_regions(touches, self._reading.options, lane)
                 except OutOfRange as error:
-                    raise stray_index(self._table, drafts[error.args[0]].touch.tensor) from None
+                    raise stray_index(self._table, touches[error.args[0]].tensor) from None
                 yield partial(self._run, launch, drafts)
 
     def _run(self, launch: Callable[[], Sequence[Reached]], drafts: list[_Draft]) -> None:
         written = (each for draft in drafts for each in (draft.touch.tensor, *draft.touch.planes))
         increment_versions([each for each in written if each is not None])
-        for draft, (count, *scalars) in zip(drafts, launch(), strict=True):
-            if draft.entry is not None and count:
-                self._commit(draft, int(count), scalars)
+        for draft, reached in zip(drafts, launch(), strict=True):
+            if draft.change is None or not (reached[0] if reached else self._has_begun(draft)):
+                continue
+            if draft.change:
+                self._store.amend(draft.slot, draft.change)
+                draft.change.clear()  # Or it would count as watching the entry.
+            if not (reached and self._show(draft, int(reached[0]), reached[1:])):
+                assert draft.clocks is not None
+                self._store.set_clocks_ahead(draft.slot, draft.clocks)
 
-    def _commit(self, draft: _Draft, count: int, scalars: list[float]) -> None:
-        (touch, slot, entry, change, clocks), store, rule = draft, self._store, self._rule
-        entry = store.amend(slot, change) if change else entry or {}
-        reached = dict(zip(rule.scalar_keys, scalars, strict=False))
-        if clocks is not None and not touch.grids:
-            clocks.assign({**reached, "step": count if rule.counts_steps else 1})
+    def _has_begun(self, draft: _Draft) -> bool:
+        """Whether any cell has ever taken a step. Only a first step with a mask has to ask."""
+        touch = draft.touch
+        is_sure = touch.allowed is None and touch.frozen is None and touch.skip is None
+        if not (is_sure or self._store.loosened(draft.slot)):
+            with unless_out_of_memory():
+                return bool(touch.grids[0].any())
+        return True
+
+    def _show(self, draft: _Draft, count: int, scalars: Sequence[float]) -> bool:
+        """Note what was reached. False if that is left to whoever looks, to save launches."""
+        (touch, slot, _, clocks), store, rule = draft, self._store, self._rule
         if clocks is not None and "step" in clocks.shown:  # They are the store's own.
             clocks.show_count(count)
-            return
-        if rule.counts_steps and (clocks is None or count >= binding.steps_in(entry)):
+            return True
+        entry, reached = store.loosened(slot), dict(zip(rule.scalar_keys, scalars, strict=False))
+        if clocks is not None and not touch.grids:
+            clocks.assign({**reached, "step": count if rule.counts_steps else 1})
+            if not getattr(entry.get("step"), "is_cpu", True):
+                return False
+        if rule.counts_steps and (clocks is None or count >= steps_in(entry)):
             show(entry, {**reached, "step": count})
         if clocks is not None:
             store.set_clocks(slot, clocks)
+        return True
 
 
 def _raw(values: Tensor, tensor: Tensor) -> Tensor:

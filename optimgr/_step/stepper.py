@@ -18,6 +18,7 @@ from optimgr._state import StateStore, catch_up, conform, settle
 from optimgr._step import cohorts, dense, gradients, own_code, touching
 from optimgr._step.dense import Launch
 from optimgr._step.gradients import Found, Only
+from optimgr._step.overflow import Overflow, Overflowed
 from optimgr._step.regional import Launches
 from optimgr._table import ParamTable, layouts, options as opts
 
@@ -90,13 +91,15 @@ class Stepper:
         try:
             (backends := store.backends).notice_capture()
             reading = backends.rule.read(table.groups.by_key) if backends.enabled else None
-            slots = dense.plan_usual(table, store, slots, reading, launches)
+            flag = vars(table.optimizer).get(native.FOUND_INF)
+            # Kernels count a whole tensor's steps on the host, which cannot see the flag.
+            if (overflow := None if flag is None else Overflow(flag)) is None:
+                slots = dense.plan_usual(table, store, slots, reading, launches)
             own, region_steps = None, _NO_STEPS
             if len(slots) or not launches:
-                own, region_steps = self._look_closer(slots, reading, launches)
+                own, region_steps = self._look_closer(slots, reading, overflow, launches)
             for launch in launches:
-                if launch.lacks_state:
-                    launch.bind()
+                launch.bind()
             if own is not None:
                 alone = not (launches or region_steps)
                 everyone = alone and only is None and table.tracker is None
@@ -105,6 +108,8 @@ class Stepper:
                 launch.run()
             for region_step in region_steps:
                 region_step()
+        except Overflowed:
+            pass
         except BaseException:
             for launch in launches:
                 launch.cancel()
@@ -115,29 +120,40 @@ class Stepper:
         return result
 
     def _look_closer(
-        self, slots: Ints, reading: Reading | None, launches: list[Launch]
+        self,
+        slots: Ints,
+        reading: Reading | None,
+        overflow: Overflow | None,
+        launches: list[Launch],
     ) -> tuple[Ints | None, list[RegionStep]]:
         """Add to `launches`. Returns what is for the optimizer's own code, and the region steps."""
         table, store, rule = self._table, self._store, self._table.rule
         found = self._thawed(gradients.among(table, slots))
         addresses = conform(store, found.slots, found.tensors, values=True)
         regional, sparse = gradients.sort_out(table, store, found)
-        steps, planned = self._plan_regions(found, regional, sparse, reading)
+        steps, planned = self._plan_regions(found, regional, sparse, reading, overflow)
         if planned and len(planned) == len(found):
             return None, steps
         if len(regional) + len(sparse) < len(found):
             self._load_probe(len(found))
         addresses[regional + sparse] = 0
-        taken = dense.plan(store, found, addresses, reading, launches)
+        taken = dense.plan(store, found, addresses, None if overflow else reading, launches)
         taken[planned] = True
         if planned and taken.all():
             return None, steps
         gradients.check(table, own := found.where(~taken))
         for key in np.unique(table.columns.group[own.slots]).tolist() if rule.stock else ():
             opts.check_usable(table.groups.by_key[key], table.optimizer.defaults)
+        if overflow and not rule.counts_steps and any(map(self._starts, own.slots.tolist())):
+            overflow.rule_out()  # Fused SGD would keep a momentum that it never wrote.
         # Some optimizers count a step in which they have nothing to do.
         runs = len(own) or rule.couples_tensors or not rule.stock
         return own.slots if runs else None, steps
+
+    def _starts(self, slot: int) -> bool:
+        """Whether this step makes its state."""
+        needed = self._table.rule.needed(self._table.options_of(slot))
+        return bool(needed) and not self._store.entry(slot)
 
     def _load_probe(self, tensors: int) -> None:
         table, backends = self._table, self._store.backends
@@ -146,16 +162,23 @@ class Stepper:
             table.probe = layouts.load_probe(table.columns.rows.dtype)
 
     def _plan_regions(
-        self, found: Found, regional: list[int], sparse: list[int], reading: Reading | None
+        self,
+        found: Found,
+        regional: list[int],
+        sparse: list[int],
+        reading: Reading | None = None,
+        overflow: Overflow | None = None,
     ) -> tuple[list[RegionStep], list[int]]:
         """Also returns the positions that need no other step."""
         if not (regional or sparse):
             return [], []
         table, steps, planned = self._table, list[RegionStep](), regional.copy()
-        kernels, slots = Launches(self._store, reading), found.slots.tolist()
+        kernels, slots = Launches(self._store, reading, overflow), found.slots.tolist()
         for i in regional:
             slot, grad = slots[i], found.grads[i]
             if not (lane := kernels.lane_for(slot)):
+                if overflow:
+                    overflow.rule_out()
                 with torch.no_grad():
                     if pieces := touching.as_pieces(table, slot, grad):
                         steps.append(cohorts.plan(table, self._store, slot, pieces))
@@ -190,7 +213,7 @@ class Stepper:
     def _refuse_regions(self, only: Only) -> None:
         gradients.check(self._table, found := self._find(only, tracked=True))
         regional = gradients.sort_out(self._table, self._store, found)[0]
-        self._plan_regions(found, regional, [], None)
+        self._plan_regions(found, regional, [])
 
     def _find(self, only: Only, *, tracked: bool) -> Found:
         table, store = self._table, self._store

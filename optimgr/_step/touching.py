@@ -17,12 +17,15 @@ from optimgr._regions import (
     Region,
     RegionGradient,
     Window,
+    as_mask,
     coverage,
     deepened,
     has_stray_index,
+    is_dense,
     joined,
     merged,
     outside,
+    padded,
     pieces_of,
     sparse_piece,
     within,
@@ -63,15 +66,31 @@ def as_pieces(table: ParamTable, slot: int, grad: Tensor) -> list[Piece]:
     return pieces
 
 
+def used_values(table: ParamTable, slot: int, grad: Tensor) -> list[Tensor]:
+    """The values of `as_pieces` among zeros, whose number the host need not ask a device for."""
+    check_gradient(table, tensor := table.tensors[slot], grad)
+    limits, frozen = _limits(table, slot, grad), table.frozen_cells.get(slot)
+    masks = [as_mask(regions, tensor.shape, tensor.device) for regions in limits]
+    masks += [] if frozen is None else [~frozen]
+    used = []
+    for region, values in pieces_of(grad, eager=True):
+        for mask in masks:
+            values = values.where(region.read(padded(mask, tensor.ndim).expand(tensor.shape)), 0)
+        used += [values] if values.numel() else []
+    return used
+
+
 def as_given(table: ParamTable, slot: int, grad: Tensor) -> Given | None:
     """None if it is plain that nothing is touched. Nothing is sorted, summed or searched."""
     check_gradient(table, tensor := table.tensors[slot], grad)
     limits, allowed, frozen = _limits(table, slot, grad), None, table.frozen_cells.get(slot)
     if not all(limits) or (frozen is not None and not frozen.ndim):
         return None
-    if limits and (allowed := _as_mask(limits[-1])) is not None:
-        limits.pop()
-        allowed = allowed.to(tensor.device)
+    # Where regions meet, the host would have to ask a device how many cells they share.
+    if len(limits) > is_dense(grad) and not tensor.is_cpu:
+        allowed, limits = _as_mask(limits, tensor), []
+    elif limits and any(isinstance(region, Masked) for region in limits[-1]):
+        allowed = _as_mask([limits.pop()], tensor)
     if isinstance(grad, RegionGradient):
         pieces = grad.terms
     elif grad.is_sparse:
@@ -130,17 +149,11 @@ def _limits(table: ParamTable, slot: int, grad: Tensor) -> list[list[Region]]:
     return limits if restrictions is None else [*limits, restrictions]
 
 
-def _as_mask(regions: list[Region]) -> Tensor | None:
-    """Their union, if any is a mask."""
-    if not (masks := [region for region in regions if isinstance(region, Masked)]):
-        return None
-    if len(regions) == 1:
-        return masks[0].grid
-    depth = max(region.depth for region in regions)
-    grid = deepened(masks[0].grid.new_zeros(()), masks[0].shape, depth)
-    for region in regions:
-        region.write(grid, True)
-    return grid
+def _as_mask(limits: list[list[Region]], tensor: Tensor) -> Tensor:
+    """What lies in a region of each list."""
+    masks = [as_mask(regions, tensor.shape, tensor.device) for regions in limits]
+    depth = max(mask.ndim for mask in masks)
+    return reduce(torch.logical_and, (deepened(mask, tensor.shape, depth) for mask in masks))
 
 
 def _of(

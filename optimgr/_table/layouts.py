@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from optimgr._arena.ledger import Blocks, Chunks
+from optimgr._arena.ledger import Blocks, Chunks, pitch_of
 from optimgr._columns import Columns, Ints, collector_paused, column
 from optimgr._kernels.layout import WIDTH, Facts, Layout, has_memory, is_lazy_view, signature
 from optimgr._kernels.tables import Lane
@@ -15,6 +15,7 @@ from optimgr._kernels.tables import Lane
 
 class Layouts(Columns):
     nbytes = column(np.int64)
+    pitch = column(np.int64)  # From one plane of packed state to the next.
     count = column(np.int64)  # Real numbers.
     lane = column(np.int64)  # An index into `lanes`.
     signature = column(np.int64, WIDTH)
@@ -38,6 +39,7 @@ class Layouts(Columns):
         if lane not in self.lanes:
             self.lanes.append(lane)
         self.nbytes[index], self.lane[index] = layout.nbytes, self.lanes.index(lane)
+        self.pitch[index] = pitch_of(layout.nbytes, layout.device)
         if lane is not None:
             self.count[index] = layout.nbytes // lane.dtype.itemsize
             self.signature[index] = signature(layout)

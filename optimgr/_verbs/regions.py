@@ -18,14 +18,17 @@ from optimgr._verbs import targets
 STATE_CHOICES = ("keep", "drop", "offload")
 
 
-def _named(table: ParamTable, store: StateStore, target: Any, index: Index) -> dict[int, Region]:
+def _named(
+    table: ParamTable, store: StateStore, target: Any, index: Index, eager: bool = False
+) -> dict[int, Region]:
     slots = targets.slots_named(table, target)
     conform(store, slots, tensors := table.tensors_at(slots), values=False)
-    return {s: _region(table, p, index) for s, p in zip(slots.tolist(), tensors, strict=True)}
+    pairs = zip(slots.tolist(), tensors, strict=True)
+    return {slot: _region(table, tensor, index, eager) for slot, tensor in pairs}
 
 
 def restrict(edit: Edit, table: ParamTable, store: StateStore, target: Any, index: Index) -> None:
-    for slot, region in _named(table, store, target, index).items():
+    for slot, region in _named(table, store, target, index, eager=True).items():
         edit.then(table.restrict, slot, [region])
 
 
@@ -102,16 +105,16 @@ def blaming(table: ParamTable, tensor: Tensor) -> Iterator[None]:
         raise type(error)(f"Cannot index {table.describe(tensor)}: {error}") from None
 
 
-def _region(table: ParamTable, tensor: Tensor, index: Index) -> Region:
+def _region(table: ParamTable, tensor: Tensor, index: Index, eager: bool = False) -> Region:
     with blaming(table, tensor):
-        region = region_of(index, tensor.shape, tensor.device)
+        region = region_of(index, tensor.shape, tensor.device, eager)
     check_supported(table, tensor, region.depth)
     return region
 
 
 def _marked(grid: Tensor | None, tensor: Tensor, region: Region, value: bool) -> Tensor:
     """A copy of a boolean grid, which is all False if None, with the region set to `value`."""
-    grid = torch.tensor(False, device=tensor.device) if grid is None else grid
+    grid = torch.zeros((), dtype=torch.bool, device=tensor.device) if grid is None else grid
     grid = grid.to(tensor.device, copy=True)
     if not region.is_empty:
         grid = deepened(grid, tensor.shape, region.depth)

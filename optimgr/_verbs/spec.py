@@ -21,6 +21,7 @@ class Effect(enum.IntEnum):
     CLEARS = enum.auto()  # It clears gradients, which a closure's worker threads may do.
     LOOKS = enum.auto()  # It reads the model's parameters too, past what FSDP has gathered.
     LOCAL = enum.auto()  # What it changes is one rank's own affair.
+    REDIRECTS = enum.auto()  # That too. From here on, a step that was captured is out of date.
     STATE = enum.auto()  # It changes state or options, but not what trains.
     REWINDS = enum.auto()  # It goes back to something saved, which an engine must follow.
     LIMITS = enum.auto()  # It makes less train. From here on, ranks need an engine to stay alike.
@@ -46,7 +47,8 @@ def verb(effect: Effect, *, ordered: bool, in_plans: bool) -> Callable[[F], F]:
     """Declare a method of the manager. See `VerbSpec`."""
     changes, reports = effect >= Effect.LOCAL, effect is Effect.REPORTS
     settling = changes and effect is not Effect.SYNCS
-    concerns_ranks = effect not in (Effect.REPORTS, Effect.CLEARS, Effect.LOCAL)
+    concerns_ranks = effect not in (Effect.REPORTS, Effect.CLEARS, Effect.LOCAL, Effect.REDIRECTS)
+    outdates_graphs = effect >= Effect.REDIRECTS
 
     def declare(method: F) -> F:
         spec = VerbSpec(name=method.__name__, effect=effect, ordered=ordered, in_plans=in_plans)
@@ -55,8 +57,12 @@ def verb(effect: Effect, *, ordered: bool, in_plans: bool) -> Callable[[F], F]:
         def carry_out(manager: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             catch_up(manager._table, manager._store, settling=settling)
             if concerns_ranks:
-                return manager._ranks.carry_out(spec, method, (manager, *args), kwargs)
-            return method(manager, *args, **kwargs)
+                result = manager._ranks.carry_out(spec, method, (manager, *args), kwargs)
+            else:
+                result = method(manager, *args, **kwargs)
+            if outdates_graphs:
+                manager._store.backends.outdate_graph(spec.name)
+            return result
 
         @never_compiled
         @wraps(method)
@@ -73,5 +79,5 @@ def verb(effect: Effect, *, ordered: bool, in_plans: bool) -> Callable[[F], F]:
 
 def local(effect: Effect) -> Callable[[F], F]:
     """For a verb that one rank may call alone. No plan calls those."""
-    assert effect <= Effect.LOCAL
+    assert effect < Effect.STATE
     return verb(effect, ordered=False, in_plans=False)

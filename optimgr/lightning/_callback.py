@@ -187,4 +187,4 @@ class OptimizerManagerCallback(Callback):
     def _end(self, trainer: Trainer) -> None:
         self._remove_shape_hook()
         if self._takeover is not None and trainer.state.fn == "fit":
-            self._takeover.finish()
+            self._takeover.finish(trainer)

@@ -1,6 +1,7 @@
 """Putting managers in the place of a trainer's optimizers, and clearing up for the next fit."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import attrs
@@ -17,6 +18,7 @@ from optimgr._distributed.ranks import engine_for
 from optimgr._errors import ConflictError
 from optimgr._manager import OptimizerManager
 
+_PLAIN_LOAD = strategies.Strategy.load_optimizer_state_dict
 _XLA = "compiles the step into a graph of fixed parameters"
 
 # The first match counts, so subclasses come before their bases.
@@ -71,11 +73,14 @@ class Takeover:
         if managers := tuple(_manage(optimizer, trainer, module, options) for optimizer in real):
             # Only assigning the whole list renews the proxies that Lightning steps.
             trainer.strategy.optimizers = list(managers)
+        if type(trainer.strategy).load_optimizer_state_dict is _PLAIN_LOAD and managers:
+            vars(trainer.strategy)[_PLAIN_LOAD.__name__] = partial(_load, managers)
         flags: dict[Tensor, bool] = {p: p.requires_grad for p in module.parameters()}
         return cls(module, managers, trainer.strategy.model, flags)
 
-    def finish(self) -> None:
+    def finish(self, trainer: Trainer) -> None:
         """Tell the fit's changes from those that the user makes afterwards."""
+        vars(trainer.strategy).pop(_PLAIN_LOAD.__name__, None)
         self._flags = {p: flag for p, flag in self._flags.items() if p.requires_grad != flag}
         if isinstance(self._wrapper, DistributedDataParallel):  # Lightning has discarded it.
             Replica.of(self._wrapper).retire()
@@ -90,6 +95,12 @@ class Takeover:
                 manager.unwrap(force=True)
         for tensor, flag in self._flags.items():
             tensor.requires_grad_(flag)
+
+
+def _load(managers: tuple[OptimizerManager, ...], checkpoint: Mapping[str, Any]) -> None:
+    """Lightning would go on to move all state to the device, whether it was offloaded or not."""
+    for manager, saved in zip(managers, checkpoint["optimizer_states"], strict=False):
+        manager.load_state_dict(saved)
 
 
 def _manage(

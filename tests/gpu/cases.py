@@ -1,10 +1,12 @@
 """Optimizers, options and set-ups that the tests of the Triton backend share."""
 
+from contextlib import contextmanager
+
 import torch
 from torch import nn, optim
 
 from optimgr import OptimizerManager
-from tests.oracle import make_params, twins_of
+from tests.oracle import assert_same, make_params, twins_of
 
 # Each list has every option on and off. Its entries become the groups of one optimizer.
 OPTIONS = {
@@ -41,6 +43,15 @@ OPTIONS = {
 }
 
 
+@contextmanager
+def never_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def params_on(device, *shapes, dtype=torch.float32, seed=0):
     made = make_params(*shapes, dtype=dtype, seed=seed)
     return [nn.Parameter(param.detach().to(device)) for param in made]
@@ -57,6 +68,14 @@ def pair(cls, params, **options):
     twins = twins_of(params)
     manager = managed(cls(params, **options), auto_compact=False)
     return (manager, params), (cls(twins, **options), twins)
+
+
+def assert_alike_across_devices(manager, params, other, twins):
+    def on_host(manager, param):
+        state = manager.state.get(param, {}) | {"value": param}
+        return {key: torch.as_tensor(value).cpu() for key, value in state.items()}
+
+    assert_same([on_host(manager, p) for p in params], [on_host(other, p) for p in twins])
 
 
 def grouped(cls, params):

@@ -1,6 +1,6 @@
 """Compile every kernel through its real launch code, for a GPU that need not be there.
 
-`python -m tests.gpu.compiling 90` prints what came out, as JSON. It has a process of its own
+`python -m tests.gpu.compiling sm_90` prints what came out, as JSON. It has a process of its own
 because Triton cannot compile once it has been imported as an interpreter.
 """
 
@@ -24,16 +24,23 @@ from tests.gpu.cases import OPTIONS
 # Rules compute in float32 whatever is stored, so one of them stands for all in the other dtypes.
 VARIANTS = [(cls, torch.float32) for cls in (*OPTIONS, optim.SparseAdam) if cls is not optim.AdamW]
 VARIANTS += [(optim.Adam, torch.float16), (optim.Adam, torch.bfloat16)]
-INSTRUCTION = re.compile(r"\b(?:ld\.global|st\.global|ld\.local|st\.shared|div|sqrt|fma)\.[\w.]+")
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+INSTRUCTION = re.compile(
+    r"\b(?:(?:ld\.global|st\.global|ld\.local|st\.shared|div|sqrt|fma)\.|(?:global|flat|scratch)_(?:load|store))[\w.]+"
+)
 
 
-def compile_instead_of_launching(capability):
+def compile_instead_of_launching(target):
     """Returns the list that the kernel of each launch goes to."""
     kernels, run = [], triton.JITFunction.run
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_target=lambda: TARGETS[target],
     )
     triton.runtime.driver.set_active(driver)
     triton.JITFunction.run = lambda *args, warmup, **kwargs: kernels.append(
@@ -43,25 +50,26 @@ def compile_instead_of_launching(capability):
 
 
 def describe(kernels):
-    builds = len({kernel.hash for kernel in kernels})
-    return {"builds": builds, "instructions": Counter(INSTRUCTION.findall(kernels[0].asm["ptx"]))}
+    builds, code = len({kernel.hash for kernel in kernels}), kernels[0].asm
+    found = INSTRUCTION.findall(code["ptx" if "ptx" in code else "amdgcn"])
+    return {"builds": builds, "instructions": Counter(found)}
 
 
-def main(capability):
-    kernels, found = compile_instead_of_launching(capability), {}
+def main(target):
+    kernels, found = compile_instead_of_launching(target), {}
     # Left to itself, Triton builds anew for 1, for multiples of 16 and for 64-bit integers.
     cases = ((1, 1, 0.1), (16, 32, 0.01), (7, 2**33 + 5, 1.0))
     for cls, dtype in VARIANTS:
         rule, lane = known.rule_for(cls), tables.Lane(torch.device("cpu"), dtype)
         backend, tensor = TritonBackend(rule), torch.zeros(4, dtype=dtype)
-        region = 1, None, [(range(2),)], [], tensor, None, None
+        region = 1, tables.Rows(torch.arange(3), 1), (), [tensor], None, None, None
         touch = tables.Touch(tensor, 0, [], *region, [tensor.int()], tables.Clock())
         for count, step, lr in cases:
             spans, options = np.ones((tables.FIELDS, count), np.int64), np.zeros(2, rule.record)
             spans[tables.STEP], options["lr"] = step, lr
             if rule.packs:
-                backend.step(spans, options, lane)
-            backend.plan([touch] * count, options, lane)()
+                backend.plan_spans(spans, options, lane)()
+            backend.plan_regions([touch] * count, options, lane)()
         for name in {kernel.name for kernel in kernels}:
             found[f"{name} {rule.name} {dtype}"] = describe([k for k in kernels if k.name == name])
         kernels.clear()
@@ -73,4 +81,4 @@ def main(capability):
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(int(sys.argv[1]))))
+    print(json.dumps(main(sys.argv[1])))

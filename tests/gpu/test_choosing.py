@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from optimgr import OptimgrError, OptimizerManager
 from optimgr._kernels import routing
-from optimgr._kernels.gpu import backend as gpu, constants, transfer
+from optimgr._kernels.gpu import backend as gpu, constants, launching, transfer
 from optimgr._kernels.routing import Backends
 from optimgr._kernels.tables import Lane
 from optimgr._native.symbols import dlpack_describer
@@ -31,7 +31,7 @@ def no_compiler(monkeypatch):
     def launch(*args):
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(gpu, "launch", launch)
+    monkeypatch.setattr(launching, "launch", launch)
 
 
 def slightly_wrong_rate(monkeypatch):
@@ -41,6 +41,12 @@ def slightly_wrong_rate(monkeypatch):
         return table
 
     monkeypatch.setattr(gpu, "constants_of", constants_of)
+
+
+def wrong_first_state(monkeypatch):
+    monkeypatch.setattr(
+        constants, "_fresh", lambda *args, right=constants._fresh: right(*args) + 0.01
+    )
 
 
 def short_copies(monkeypatch):
@@ -79,27 +85,32 @@ def test_a_kernel_that_fails_its_check_gives_way_to_torch(device, monkeypatch, p
     "cls", [*(cls for cls in OPTIONS if cls is not optim.AdamW), optim.SparseAdam]
 )
 def test_every_kernel_passes_its_check(device, cls, dtype, regional):
-    if device.type == "cpu" and dtype != torch.float32 and cls not in (optim.Adam, optim.Rprop):
-        pytest.skip("the interpreter is slow, and a dtype only changes loads and stores")
     assert Backends("triton", known.rule_for(cls)).get(Lane(device, dtype), regional=regional)
 
 
 @pytest.mark.usefixtures("_unchecked")
-def test_a_region_kernel_that_fails_its_check_is_given_up(device, monkeypatch):
-    slightly_wrong_rate(monkeypatch)
-    with pytest.warns(RuntimeWarning, match="Adam step in torch.float32 disagrees"):
-        assert not Backends("triton", known.ADAM).get(Lane(device, torch.float32), regional=True)
+@pytest.mark.parametrize("regional", [False, True])
+@pytest.mark.parametrize("plant", [slightly_wrong_rate, wrong_first_state])
+def test_the_check_sees_a_wrong_step_first_or_later(device, monkeypatch, plant, regional):
+    plant(monkeypatch)
+    with pytest.warns(RuntimeWarning, match="NAdam step in torch.float32 disagrees"):
+        assert not Backends("triton", known.NADAM).get(
+            Lane(device, torch.float32), regional=regional
+        )
 
 
 @pytest.mark.usefixtures("_unchecked")
-def test_a_check_that_runs_out_of_memory_is_tried_again(device, monkeypatch):
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("Triton Error [CUDA]: out of memory")]
+)
+def test_a_check_that_runs_out_of_memory_is_tried_again(device, monkeypatch, error):
     def launch(*args):
-        raise torch.OutOfMemoryError
+        raise error
 
     twins = copy.deepcopy(params := params_on(device, 4))
     manager, stock = OptimizerManager(optim.Adam(params), backend="triton"), optim.Adam(twins)
     with monkeypatch.context() as patch:
-        patch.setattr(gpu, "launch", launch)
+        patch.setattr(launching, "launch", launch)
         train([(manager, params), (stock, twins)], 1)
     train([(manager, params), (stock, twins)], 2)
     assert_trained_alike(manager, params, stock, twins)
@@ -174,7 +185,7 @@ def test_without_a_gpu_or_the_interpreter_triton_is_refused(monkeypatch):
 
 
 def test_addresses_are_never_followed_on_the_wrong_side(device):
-    other = CUDA if device.type == "cpu" else Lane(torch.device("cpu"), torch.float32)
+    other = Lane(torch.device("cpu"), torch.float32)
     with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
         gpu.TritonBackend(known.ADAM).prepare(other, regional=False)
 

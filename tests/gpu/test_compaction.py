@@ -14,7 +14,7 @@ from tests.oracle import assert_trained_alike, train
 @pytest.fixture
 def survivors(device, monkeypatch):
     """Trained pairs from which every other parameter was removed. They fill several chunks."""
-    monkeypatch.setattr(ledger, "CHUNK_BYTES", 1024 if device.type == "cpu" else 128)
+    monkeypatch.setattr(ledger, "CHUNK_BYTES", 128)
     params = params_on(device, *range(40, 52))
     (manager, _), (stock, twins) = pairs = pair(optim.Adam, params, lr=0.1)
     train(pairs, 1)
@@ -42,7 +42,8 @@ def test_it_closes_the_holes_and_keeps_the_state(survivors, launches):
     manager = survivors[0][0]
     assert manager.compact().freed_bytes > 0
     assert {name for name, _ in launches} == {"copy_runs"}
-    assert manager.stats().reserved_bytes < manager.stats().live_bytes + 16 * 6
+    planes = [-(-param.nbytes // 16) * 16 for param in survivors[0][1]]
+    assert manager.stats().reserved_bytes == 2 * sum(planes)
     assert_go_on_alike(*survivors)
 
 

@@ -1,28 +1,19 @@
-"""What only a GPU can show: waiting, streams, the allocator, pinned memory and graphs."""
+"""What is particular to a GPU: streams, the allocator, pinned memory and graphs."""
 
 import gc
-from contextlib import contextmanager
 
 import pytest
 import torch
 from torch import nn, optim
 
 from optimgr import OptimizerManager
-from tests.gpu.cases import OPTIONS, grouped, managed, pair, params_on
+from tests.gpu.cases import OPTIONS, grouped, managed, never_waiting, pair, params_on
 from tests.oracle import assert_same, assert_trained_alike, give_gradients, train, twins_of
 
 pytestmark = pytest.mark.cuda
+only_real = pytest.mark.cuda(only_on="real")
 
 LARGE = 300_001  # Too large for its state to be packed.
-
-
-@contextmanager
-def never_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def keep_the_stream_busy():
@@ -41,6 +32,7 @@ def captured(optimizer):
     return graph
 
 
+@only_real  # The interpreter would take an hour.
 @pytest.mark.parametrize("cls", OPTIONS)
 def test_auto_trains_thousands_of_mixed_tensors_as_torch_does(cls):
     params = params_on("cuda", *range(1, 3000, 3), LARGE, 1 << 20)
@@ -55,6 +47,7 @@ def test_auto_trains_thousands_of_mixed_tensors_as_torch_does(cls):
     assert_trained_alike(manager, params, stock, twins)
 
 
+@only_real
 def test_a_tensor_of_more_than_2_to_the_31_numbers():
     if torch.cuda.mem_get_info()[0] < 12 << 30:
         pytest.skip("needs 12 GiB of free device memory")
@@ -64,18 +57,7 @@ def test_a_tensor_of_more_than_2_to_the_31_numbers():
     assert all(bool((piece == 0.75).all()) for piece in param.detach().split(1 << 28))
 
 
-@pytest.mark.parametrize("fused", [False, True], ids=["default", "fused"])
-def test_a_dense_step_never_waits(fused):
-    params = params_on("cuda", 8, 5, LARGE, 8)
-    manager = OptimizerManager(optim.AdamW(params, fused=fused))
-    train([(manager, params[:3])], 1)
-    give_gradients(params, seed=1)
-    with never_waiting():
-        for lr in (0.1, 0.2):
-            manager.param_groups[0]["lr"] = lr
-            manager.step()
-
-
+@only_real
 def test_compaction_never_waits_and_hands_memory_back():
     params = params_on("cuda", *[4096] * 1000)
     manager = managed(optim.Adam(params), auto_compact=False)
@@ -133,6 +115,7 @@ def test_state_follows_its_parameter_to_the_gpu_and_back():
     assert_trained_alike(manager, params, stock, twins)
 
 
+@only_real
 def test_offloaded_state_waits_in_pinned_memory():
     (manager, params), (stock, twins) = pairs = pair(optim.Adam, params_on("cuda", 8, LARGE))
     train(pairs, 2)
@@ -149,6 +132,7 @@ def test_offloaded_state_waits_in_pinned_memory():
     assert_trained_alike(manager, params, stock, twins)
 
 
+@only_real
 @pytest.mark.parametrize(
     ("cls", "options"), [(optim.Adam, {"capturable": True}), (optim.SGD, {"momentum": 0.9})]
 )
@@ -167,6 +151,7 @@ def test_a_captured_step_replays_as_in_torch_also_after_compaction(cls, options)
     assert_trained_alike(manager, params, stock, twins)
 
 
+@only_real
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_capturing_adam_without_capturable_raises_as_in_torch():
     params = params_on("cuda", 8)

@@ -6,8 +6,7 @@ import torch
 from torch import nn, optim
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optimgr._arena import chunks
-from optimgr._kernels.gpu import backend, constants, mirrors
+from optimgr._kernels.gpu import constants, launching, mirrors
 from tests.gpu.cases import managed, params_on
 from tests.oracle import give_gradients
 
@@ -42,8 +41,6 @@ def stepped(params):
 
 
 def test_the_count_is_the_same_for_100_tensors_and_10_000(device, monkeypatch):
-    monkeypatch.setattr(chunks, "_MAPPED_FROM", 1 << 62)  # Allocate on the CPU as on a GPU.
-
     def counts_for(tensors):
         params = [nn.Parameter(row) for row in torch.zeros(tensors, 4, device=device)]
         manager, launches, counts = stepped(params), [], []
@@ -51,7 +48,7 @@ def test_the_count_is_the_same_for_100_tensors_and_10_000(device, monkeypatch):
             param.grad = torch.ones_like(param)
         with monkeypatch.context() as patch:
             # Interpreting 10,000 programs would take minutes.
-            patch.setattr(backend, "launch", lambda *args: launches.append(args))
+            patch.setattr(launching, "launch", lambda *args: launches.append(args))
             for call in (manager.step, manager.step, manager.compact):
                 if call == manager.compact:
                     manager.remove(params[::2])
@@ -103,12 +100,16 @@ def test_a_mirror_always_equals_its_table(device):
     kept, rng = mirrors.Mirrors(device), np.random.default_rng(0)
     for _ in range(100):
         table = (rng.random((5, rng.integers(1, 8))) < 0.1).astype(np.int64)
-        assert kept.of(table).tolist() == table.tolist()
+        mirror = kept.lend(table)
+        assert mirror.tensor.tolist() == table.tolist()
+        kept.take_back(mirror)
 
 
-def test_a_table_is_not_shared_between_streams(device, monkeypatch):
+def test_a_table_is_not_shared_between_streams_or_launches(device, monkeypatch):
     kept, table = mirrors.Mirrors(device), np.ones((2, 2), np.int64)
-    first = kept.of(table)
-    assert kept.of(table) is first
+    kept.take_back(first := kept.lend(table))
+    assert kept.lend(table).tensor is first.tensor
+    assert kept.lend(table).tensor is not first.tensor  # Its launch is yet to come.
+    kept.take_back(first)
     monkeypatch.setattr(mirrors, "_current_stream", lambda device: -1)
-    assert kept.of(table) is not first
+    assert kept.lend(table).tensor is not first.tensor

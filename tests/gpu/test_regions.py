@@ -1,13 +1,16 @@
 """Region steps through the manager, against a stock optimizer for every element."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from torch import nn, optim
 
 import optimgr
+from optimgr._kernels.gpu import listing
 from tests.gpu.cases import OPTIONS, managed, pair, params_on
-from tests.oracle import assert_same, assert_trained_alike, make_params
+from tests.oracle import assert_same, assert_trained_alike, make_params, twins_of
 
 INDICES = {
     "rows": [[0, 3], [3, 1, 2], slice(1, 2), [3]],
@@ -31,7 +34,7 @@ def test_each_element_steps_only_when_touched(device, launches, cls, kind, dtype
         for optimizer in (manager, stock):
             optimizer.step()
             optimizer.zero_grad()
-    assert [name for name, _ in launches] == ["step_regions", "tick_regions"]
+    assert [name for name, _ in launches][-2:] == ["step_regions", "tick_regions"]
     assert_same(param.cpu().flatten(), torch.stack(cells))
     oldest = max((stock.state[cell] for cell in cells), key=lambda state: state.get("step", 0))
     for key, value in oldest.items():
@@ -118,26 +121,108 @@ def test_sparse_tables_step_as_in_torch_and_in_one_launch(device, launches, cls)
                 nn.functional.embedding(rows, param, sparse=True).square().sum().backward()
             optimizer.step()
             optimizer.zero_grad()
-    assert [name for name, _ in launches] == ["step_regions"]
+    assert [name for name, _ in launches] == ["list_rows", "sum_stretches", "step_regions"]
     assert_trained_alike(*sides[0], *sides[1])
 
 
-def test_repeats_of_a_bfloat16_row_are_summed_in_float32(device):
-    table = nn.Parameter(torch.zeros(3, 2, dtype=torch.bfloat16, device=device))
-    manager = managed(optim.SGD([table], lr=1))
-    optimgr.part(table)[torch.ones(320, dtype=torch.int64, device=device)].sum().backward()
+def by_part(table, rows):
+    return optimgr.part(table)[rows]
+
+
+def by_sparse_embedding(table, rows):
+    return nn.functional.embedding(rows, table, sparse=True)
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("look_up", [by_part, by_sparse_embedding])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_repeated_row_is_summed_in_float32(device, dtype, look_up, backend):
+    table = nn.Parameter(torch.zeros(4, 1, dtype=dtype, device=device))
+    manager = optimgr.OptimizerManager(optim.Adam([table], betas=(0.5, 0.999)), backend=backend)
+    look_up(table, torch.ones(4096, dtype=torch.int64, device=device)).sum().backward()
+    assert manager.clip_grad_norm_(float("inf"), "inf").item() == 4096
     manager.step()
-    assert table[:, 0].tolist() == [0, -320, 0]
+    assert manager.state[table]["exp_avg"][:, 0].tolist() == [0, 2048, 0, 0]
 
 
-@pytest.mark.parametrize("row", [-1, 5])
-def test_an_index_out_of_range_is_refused_before_anything_changes(device, row):
+@pytest.mark.parametrize("width", [1, 4])
+def test_repeats_add_up_wherever_they_lie_among_the_stretches(device, width):
+    params = [nn.Parameter(torch.zeros(7, width, device=device)) for _ in range(2)]
+    manager, rng, expected = managed(optim.SGD(params, lr=1)), np.random.default_rng(0), []
+    for param, repeats in zip(
+        params, ([1, 63, 64, 0, 65, 200, 3], [128, 0, 2, 0, 0, 0, 126]), strict=True
+    ):
+        rows = torch.from_numpy(rng.permutation(np.arange(7).repeat(repeats)))
+        values = torch.from_numpy(rng.integers(1, 9, (len(rows), width))).float()
+        optimgr.part(param)[rows.to(device)].backward(values.to(device))
+        expected.append(-torch.zeros(7, width).index_add_(0, rows, values))
+    manager.step()
+    assert_same([param.cpu() for param in params], expected, exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("index", [[3, 0, 3], slice(1, 3)], ids=str)
+def test_an_address_changes_no_bit_of_a_region_step_and_none_beside_it(device, dtype, index):
+    memory = torch.full((2, 48), 7.0, dtype=dtype, device=device)
+    (values,) = params_on(device, (4, 8), dtype=dtype)
+    params = [
+        nn.Parameter(memory[i, 8 + i :][:32].view(4, 8).copy_(values.detach())) for i in (0, 1)
+    ]
+    manager = managed(optim.AdamW(params, lr=0.1, eps=0.01))
+    for _ in range(2):
+        for param in params:
+            optimgr.part(param)[index].square().sum().backward()
+        manager.step()
+        manager.zero_grad()
+    assert not torch.equal(params[0], values)
+    assert_trained_alike(manager, params[1:], manager, params[:1], exact=True)
+    assert (memory == 7).sum() == 2 * 16
+
+
+simulated = pytest.mark.cuda(only_on="simulated")  # A failed assertion ends a real device's work.
+
+
+@simulated
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("cls", [optim.SGD, optim.Adam])
+@pytest.mark.parametrize("row", [-1, 5, 1 << 40])
+def test_a_sparse_index_out_of_range_fails_before_anything_changes(device, row, cls, backend):
     params = params_on(device, (9, 2), (5, 2), (9, 2))
-    manager, before = managed(optim.SGD(params)), [param.detach().clone() for param in params]
+    manager, before = optimgr.OptimizerManager(cls(params), backend=backend), twins_of(params)
     for param in params:
         rows = [[row if param is params[1] else 0]]
         ones = torch.ones(1, 2, device=device)
         param.grad = torch.sparse_coo_tensor(rows, ones, param.shape, check_invariants=False)
-    with pytest.raises(optimgr.OptimgrError, match=r"outside its shape, \(5, 2\)"):
+    with pytest.raises(IndexError):
         manager.step()
     assert all(map(torch.equal, params, before))
+
+
+@simulated
+def test_no_kernel_is_given_a_row_out_of_range_even_if_the_assertion_is_late(device, monkeypatch):
+    monkeypatch.setattr(listing, "assert_within", lambda *args: None)
+    memory = torch.zeros(12, 2, device=device)
+    param, ones = nn.Parameter(memory[4:8]), torch.ones(2, 2, device=device)
+    param.grad = torch.sparse_coo_tensor([[-1, 4]], ones, param.shape, check_invariants=False)
+    managed(optim.SGD([param])).step()
+    assert not memory[:4].any()
+    assert not memory[8:].any()
+
+
+@simulated
+@pytest.mark.parametrize("row", [-6, 5])
+def test_an_index_on_the_device_fails_as_torchs_own_unless_the_call_may_wait(device, row):
+    (param,), rows = params_on(device, (5, 5)), torch.tensor([0, row], device=device)
+    manager = managed(optim.Adam([param]))
+    for index in (rows, (rows * 0, rows), (slice(None), rows)):
+        for call in (
+            param.__getitem__,
+            optimgr.part(param).__getitem__,
+            partial(manager.restrict, param),
+        ):
+            with pytest.raises(IndexError, match=f"index {row} is out of bounds"):
+                call(index)
+        with pytest.raises(optimgr.OptimgrError, match=f"index {row} is out of range"):
+            manager.freeze(param, index=index)
+    with pytest.raises(optimgr.OptimgrError, match=f"index {row} is out of range"):
+        optimgr.part(param)[rows.cpu()]

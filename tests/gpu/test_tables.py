@@ -34,7 +34,7 @@ def test_offsets_do_not_wrap_at_32_bits(device, monkeypatch):
     monkeypatch.setattr(step, "tabulate", last_block_only)
     group = SimpleNamespace(options=optim.SGD([memory], lr=0.25).param_groups[0])
     options, lane = SGD.read({0: group}).options, Lane(device, torch.float32)
-    gpu.TritonBackend(SGD).step(span[:, None], options, lane)
+    gpu.TritonBackend(SGD).plan_spans(span[:, None], options, lane)()
     assert memory[0].tolist() == [0.75] * 7 + [1]
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -64,12 +65,12 @@ class NumbaBackend:
             transfer.copy(_NONE, _NONE, _NONE, crew())
         self._kernels[lane.dtype, regional] = found
 
-    def step(self, spans: Ints, options: Options, lane: Lane) -> None:
+    def plan_spans(self, spans: Ints, options: Options, lane: Lane) -> Callable[[], None]:
         kernel, zero, team = self._kernels[lane.dtype, False], _ZEROS[lane.dtype], crew()
         desks = _desks.take(team[1], len(options))
-        kernel(spans, options, zero, bool(self._rule.scalars), desks, team)
+        return partial(kernel, spans, options, zero, bool(self._rule.scalars), desks, team)
 
-    def plan(
+    def plan_regions(
         self, touches: Sequence[Touch], options: Options, lane: Lane
     ) -> Callable[[], Sequence[Reached]]:
         fork, threads = crew()

@@ -154,7 +154,7 @@ def _survey(lists: Any, candidates: Any, needed: Any, tables: Any, constants: An
         for plane in range(COUNT - STATE):
             if slot.planes >> plane & 1:
                 spans[STATE + plane, span] = address
-                address += layout.nbytes
+                address += layout.pitch
         lacking += needed[slot.group] & ~np.int64(slot.planes) != 0
         doubtful += layout.may_be_lazy
 

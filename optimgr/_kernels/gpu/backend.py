@@ -1,9 +1,7 @@
-"""The Triton backend: one launch per table, on the current stream of the table's device."""
+"""The Triton backend: a fixed number of launches for each table, and no wait for any."""
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +9,11 @@ import triton.language as tl
 
 from optimgr._columns import Ints
 from optimgr._kernels import tables
-from optimgr._kernels.gpu import regions, selfcheck, step, transfer
+from optimgr._kernels.gpu import launching, regions, selfcheck, step, transfer
 from optimgr._kernels.gpu.constants import advance_scalars, constants_of, start_scalars
 from optimgr._kernels.gpu.jobs import Jobs
 from optimgr._kernels.gpu.mirrors import Mirrors, upload
 from optimgr._kernels.gpu.rules import NEXT_SCALARS, RULES
-from optimgr._kernels.gpu.transfer import THREADS
 from optimgr._kernels.tables import Lane, Options, Reached, Touch, Transfer
 from optimgr._optimizers.rule import Rule
 
@@ -39,66 +36,49 @@ class TritonBackend:
             )
         _vouch(self._rule, lane, regional)
 
-    def step(self, spans: Ints, options: Options, lane: Lane) -> None:
-        if not spans.size:
-            return
+    def plan_spans(self, spans: Ints, options: Options, lane: Lane) -> Callable[[], None]:
         rule, mirrors = self._rule, self._mirrors.setdefault(lane, Mirrors(lane.device))
         start_scalars(rule, spans, options)
-        table, blocks, base_step = step.tabulate(spans, lane.dtype.itemsize)
-        with _working_on(lane.device):
-            constants = mirrors.of(constants_of(rule, options, lane.dtype))
-            args = mirrors.of(table), spans.shape[1], base_step, constants
-            launch(step.step_spans, blocks, *args, RULES[rule.record], _DTYPES[lane.dtype])
-        advance_scalars(rule, spans, options)
+        fields, blocks, base_step = step.tabulate(spans, lane.dtype.itemsize)
+        table, constants = map(mirrors.lend, (fields, constants_of(rule, options, lane.dtype)))
 
-    def plan(
+        def run() -> None:
+            args = table.tensor, base_step, constants.tensor, RULES[rule.record]
+            launching.launch(step.step_spans, blocks, *args, _DTYPES[lane.dtype])
+            mirrors.take_back(table, constants)
+            advance_scalars(rule, spans, options)
+
+        return run
+
+    def plan_regions(
         self, touches: Sequence[Touch], options: Options, lane: Lane
     ) -> Callable[[], Sequence[Reached]]:
-        rule, device, jobs = self._rule, lane.device, Jobs(touches, lane.device)
+        rule, dtype, jobs = self._rule, _DTYPES[lane.dtype], Jobs(touches, lane)
+        table = upload(jobs.table, lane.device)
+        constants = upload(constants_of(rule, options, lane.dtype), lane.device)
+        if jobs.summing_blocks:
+            launching.launch(regions.sum_stretches, jobs.summing_blocks, table, dtype)
         late = sum(plane.starts_late << bit for bit, plane in enumerate(rule.planes))
-        variant = RULES[rule.record], _DTYPES[lane.dtype], late
-        constants = upload(constants_of(rule, options, lane.dtype), device)
-        args, ticks = (
-            (upload(jobs.table, device), len(touches), constants),
-            jobs.table[regions.TICKS],
-        )
-        by_block = torch.zeros(jobs.blocks, 3, dtype=torch.float64, device=device)
+        spans = jobs.table[: tables.FIELDS].copy()
+        start_scalars(rule, spans, options)
+        advance_scalars(rule, spans, options)
+        shared = np.vstack([spans[tables.STEP], spans[tables.SCALARS :].view(np.float64)]).T
 
         def run() -> Sequence[Reached]:
-            with _working_on(device):
-                launch(regions.step_regions, jobs.blocks, *args, *variant)
-                if ticks.any():
-                    ticking = NEXT_SCALARS.get(rule.record), rule.counts_steps
-                    launch(regions.tick_regions, jobs.blocks, *args, by_block, *ticking)
-            spans = jobs.table[: tables.FIELDS].copy()
-            start_scalars(rule, spans, options)
-            advance_scalars(rule, spans, options)
-            reached = np.vstack([spans[tables.STEP], spans[tables.SCALARS :].view(np.float64)]).T
-            if ticks.any():
-                by_job = np.split(by_block.cpu().numpy(), jobs.table[step.FIRST_BLOCK, 1:])
-                for job in ticks.nonzero()[0]:
-                    reached[job] = by_job[job][by_job[job][:, 0].argmax()]
-            return reached.tolist()  # type: ignore[no-any-return]
+            stepping = RULES[rule.record], dtype, late
+            launching.launch(regions.step_regions, jobs.blocks, table, constants, *stepping)
+            if jobs.ticking_blocks:
+                ticking = constants, NEXT_SCALARS.get(rule.record), rule.counts_steps
+                launching.launch(regions.tick_regions, jobs.ticking_blocks, table, *ticking)
+            pairs = zip(touches, shared.tolist(), strict=True)
+            return [None if touch.grids else reached for touch, reached in pairs]
 
         return run
 
     def copy(self, work: Transfer) -> None:
-        if not len(work.sizes):
-            return
-        table, blocks = transfer.tabulate(work)
-        with _working_on(work.target.device):
-            launch(transfer.copy_runs, blocks, upload(table, work.target.device), table.shape[1])
-
-
-def launch(kernel: Any, blocks: int, *args: Any) -> None:
-    # No fused multiply-adds: a value must round the same on the aligned path as on the other, or
-    # results would depend on where state lies.
-    kernel[(blocks,)](*args, num_warps=THREADS.value // 32, enable_fp_fusion=False)
-
-
-def _working_on(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton launches on the current device. Its interpreter would warn of masked-off numbers."""
-    return torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore")
+        if len(work.sizes):
+            table, blocks = transfer.tabulate(work)
+            launching.launch(transfer.copy_runs, blocks, upload(table, work.target.device))
 
 
 @functools.cache

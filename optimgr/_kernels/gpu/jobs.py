@@ -1,107 +1,84 @@
-"""Region steps as the GPU kernels take them: a table of jobs, and one sorted index for all."""
+"""Region steps as the GPU kernels take them: a table with a job for each tensor."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from optimgr._columns import Ints
 from optimgr._kernels import tables
-from optimgr._kernels.gpu import regions as r
-from optimgr._kernels.gpu.mirrors import upload
-from optimgr._kernels.gpu.transfer import cut
-from optimgr._kernels.tables import OutOfRange, Ranges, Rows, Touch, cell_sizes
+from optimgr._kernels.gpu import listing, regions as r
+from optimgr._kernels.gpu.transfer import THREADS, VECTOR, cut
+from optimgr._kernels.tables import Lane, Touch, cell_sizes
 
 
 class Jobs:
-    """It keeps alive all that its `table` points to."""
+    """It keeps alive all that its `table` points to. A kernel without blocks has nothing to do."""
 
-    def __init__(self, touches: Sequence[Touch], device: torch.device) -> None:
-        self._touches = touches = [_in_one_piece(touch, device) for touch in touches]
-        deepest = max((len(ranges) for touch in touches for ranges in touch.windows), default=0)
-        self.table = np.zeros((r.DIMENSIONS.value + 1 + 2 * deepest, len(touches)), np.int64)
-        for job, touch in zip(self.table.T, touches, strict=True):
-            _describe(job, touch)
-        self.table[r.FIRST_BLOCK], self.blocks = cut(self.table[tables.COUNT], r.BLOCK.value)
-        if listed := {at: touch.index for at, touch in enumerate(touches) if touch.index}:
-            self._sort(listed, device)
+    def __init__(self, touches: Sequence[Touch], lane: Lane) -> None:
+        touches = [_on_its_device(touch) for touch in touches]
+        self._touches, size = touches, lane.dtype.itemsize
+        self.table = table = listing.as_table([_describe(touch, size) for touch in touches])
+        threads = table[tables.COUNT] // table[r.TOGETHER]
+        table[r.FIRST_BLOCK], self.blocks = cut(threads, THREADS.value)
+        self.ticking_blocks = self.summing_blocks = 0
+        if table[r.TICKS].any():
+            cells = np.minimum(table[tables.COUNT] // table[r.UNIT], table[r.TICKED])
+            table[r.TICKED] = cells * (table[r.TICKS] != 0)
+            table[r.FIRST_TICKING_BLOCK], self.ticking_blocks = cut(table[r.TICKED], THREADS.value)
+        # Several windows may overlap, so their rows are sorted as those of an index are.
+        if listed := {i: t for i, t in enumerate(touches) if t.index or len(t.windows) > 1}:
+            self._sort(listed, lane.device)
 
-    def _sort(self, listed: dict[int, Rows], device: torch.device) -> None:
-        """Each tensor's rows are numbered after those of the one before, so one sort will do."""
+    def _sort(self, listed: dict[int, Touch], device: torch.device) -> None:
         at, table = list(listed), self.table
-        tensors = [self._touches[i].tensor for i in at]
-        limits = np.array([math.prod(t.shape[: listed[i].depth]) for i, t in zip(at, tensors)])  # noqa: B905
-        counts = table[tables.COUNT, at] // table[r.ROW, at]
-        corners, firsts = np.cumsum(limits) - limits, np.cumsum(counts) - counts
-        rows = torch.cat([index.flat.reshape(-1).to(device) for index in listed.values()])
-        owner, limit, corner = _repeated(np.stack([at, limits, corners]), counts, device)
-        if (wrong := int(owner.where((rows < 0) | (rows >= limit), -1).max())) >= 0:
-            raise OutOfRange(wrong)
-        self._keys, self._order = (rows + corner).sort(stable=True)
-        table[r.KEYS, at] = self._keys.data_ptr() + 8 * firsts
-        table[r.ORDER, at], table[r.CORNER, at] = self._order.data_ptr() + 8 * firsts, corners
-        size = tensors[0].dtype.to_real().itemsize
-        table[r.LISTED, at] -= firsts * table[r.ROW, at] * size
+        self._listing = keys, places, table[r.WINDOW, at] = listing.listed(listed, device)
+        entries = table[tables.COUNT, at] // table[r.ROW, at]
+        firsts = 8 * (np.cumsum(entries) - entries)
+        table[r.KEYS, at], table[r.PLACES, at] = (
+            keys.data_ptr() + firsts,
+            places.data_ptr() + firsts,
+        )
+        if (is_summed := table[tables.GRAD, at] == 0).any():
+            table[r.SUMMED, at] = entries // r.STRETCH.value * table[r.ROW, at] * is_summed
+            table[r.FIRST_SUMMING_BLOCK], self.summing_blocks = cut(table[r.SUMMED], THREADS.value)
+            firsts, vectors = cut(table[r.SUMMED], VECTOR.value // 4)
+            self._sums = torch.empty(vectors * VECTOR.value, dtype=torch.uint8, device=device)
+            table[r.SUMS] = self._sums.data_ptr() + firsts * VECTOR.value
 
 
-def _describe(job: Ints, touch: Touch) -> None:
-    tensor, clock = touch.tensor, touch.clock
-    sizes = cell_sizes(tensor.shape, tensor.is_complex())
-    for first, tensors in (
-        (tables.PARAM, [tensor, touch.dense, *touch.planes]),
-        (r.LISTED.value, touch.values),
-        (r.TICKS.value, touch.grids),
-    ):
-        job[first : first + len(tensors)] = [0 if t is None else t.data_ptr() for t in tensors]
-    for at, mask in (r.ALLOWED.value, touch.allowed), (r.FROZEN.value, touch.frozen):
-        job[at : at + 2] = (0, 1) if mask is None else (mask.data_ptr(), sizes[mask.ndim])
-    job[tables.GROUP : tables.SCALARS] = touch.group, clock.count + 1, clock.fresh, clock.wide
-    job[tables.SCALARS :][: len(clock.scalars)] = np.array(clock.scalars, float).view(np.int64)
-    job[r.CLOCKS] = sizes[touch.by_column] // sizes[touch.depth]
-    if touch.index:
-        depth, entries = touch.index.depth, touch.index.flat.numel()
-    else:
-        depth, entries = len(touch.windows[0]), math.prod(map(len, touch.windows[0]))
-        corner, *strides = _strides(touch.windows[0], tensor.shape)
-        job[r.CORNER.value :][: 2 + 2 * depth] = corner, depth, *strides
-    job[tables.COUNT], job[r.ROW], job[r.UNIT] = (
-        entries * sizes[depth],
-        sizes[depth],
-        sizes[touch.depth],
-    )
-
-
-def _strides(ranges: Ranges, shape: torch.Size) -> list[int]:
-    """A window's first row, and then a count and a stride for each dimension, the last first."""
-    fields, rows = [0], 1
-    for dim in reversed(range(len(ranges))):
-        fields[0] += ranges[dim].start * rows
-        fields += len(ranges[dim]), ranges[dim].step * rows
-        rows *= shape[dim]
-    return fields
-
-
-def _in_one_piece(touch: Touch, device: torch.device) -> Touch:
-    """Several windows may overlap, so the device lists their rows, to be sorted with the rest."""
+def _on_its_device(touch: Touch) -> Touch:
+    """A kernel would follow any address. A gradient may be from before its tensor was moved."""
+    device, index = touch.tensor.device, touch.index
     allowed, frozen = (m if m is None else m.to(device) for m in (touch.allowed, touch.frozen))
-    if len(touch.windows) < 2:
-        return touch._replace(allowed=allowed, frozen=frozen)
-    fields = np.array([_strides(ranges, touch.tensor.shape) for ranges in touch.windows]).T
-    counts = fields[1::2].prod(axis=0)
-    first, rows, *strides = _repeated(
-        np.vstack([np.cumsum(counts) - counts, fields]), counts, device
-    )
-    entry = torch.arange(len(rows), device=device) - first
-    for count, stride in zip(strides[::2], strides[1::2], strict=True):
-        rows, entry = rows + entry % count * stride, entry // count
-    values = [torch.cat([each.reshape(-1) for each in touch.values])] if touch.values else []
-    index = Rows(rows, len(touch.windows[0]))
-    return touch._replace(index=index, windows=(), values=values, allowed=allowed, frozen=frozen)
+    index = index and index._replace(flat=index.flat.to(device))
+    return touch._replace(index=index, allowed=allowed, frozen=frozen)
 
 
-def _repeated(columns: Ints, counts: Ints, device: torch.device) -> Sequence[Tensor]:
-    """The rows of a table in which each column comes as often as its count says."""
-    table = upload(np.vstack([counts, columns]), device)
-    return table[1:].repeat_interleave(table[0], dim=1, output_size=int(counts.sum())).unbind()
+def _describe(touch: Touch, size: int) -> tuple[int, ...]:
+    """A job's fields, as far as they do not depend on the others."""
+    tensor, clock, job = touch.tensor, touch.clock, [0] * r.WINDOW.value
+    sizes = cell_sizes(tensor.shape, tensor.is_complex())
+    row, unit = sizes[listing.cut_depth(touch)], sizes[touch.depth]
+
+    def fill(first: int, fields: Sequence[int]) -> None:
+        job[first : first + len(fields)] = fields
+
+    fill(tables.PARAM, whole := _addresses(tensor, touch.dense, *touch.planes))
+    fill(r.TICKS.value, _addresses(*touch.grids))
+    job[r.SKIP.value], job[r.VALUES.value], *_ = given = _addresses(touch.skip, *touch.values, None)
+    for at, mask in (r.ALLOWED.value, touch.allowed), (r.FROZEN.value, touch.frozen):
+        fill(at, (0, 1) if mask is None else (mask.data_ptr(), sizes[mask.ndim]))
+    entries = touch.index.flat.numel() if touch.index else sum(map(listing.rows_in, touch.windows))
+    fill(tables.COUNT, (entries * row, touch.group, clock.count + 1, clock.fresh, clock.wide))
+    fill(tables.SCALARS, np.array(clock.scalars, float).view(np.int64).tolist())
+    clocks = sizes[touch.by_column] // unit
+    fill(r.ROW.value, (row, unit, clocks, clocks if touch.by_column else entries * row))
+    # No region, mask or clock is finer than a unit, so none of them splits an aligned vector.
+    is_aligned = not any(n % VECTOR.value for n in (unit * size, *whole, *given[1:]))
+    job[r.TOGETHER.value] = VECTOR.value // size if is_aligned else 1
+    return *job, *listing.window_fields(touch.windows[0] if touch.windows else (), tensor.shape)
+
+
+def _addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]

@@ -1,7 +1,8 @@
-"""The kernels for regions: one steps what is touched, and the next advances its clocks.
+"""The kernels for regions: one sums long repeats, one steps, and one advances the clocks.
 
 A job is a column of a table. Its first fields are those of a span, and its `COUNT` numbers are rows
-of `ROW`: those of a sorted index, in which the first of equal rows does the work, or of a window.
+of `ROW`: those of a sorted list, in which the first of equal rows does the work, or of a window.
+A block is a column with one value for each thread, which broadcasts over that thread's vector.
 """
 
 import triton
@@ -10,6 +11,7 @@ from triton.language import constexpr, tensor
 
 from optimgr._kernels import tables
 from optimgr._kernels.gpu.constants import FRESH_SCALARS, WIDTH
+from optimgr._kernels.gpu.listing import window_row
 from optimgr._kernels.gpu.step import (
     COUNT,
     FIRST_BLOCK,
@@ -24,16 +26,22 @@ from optimgr._kernels.gpu.step import (
     as_float,
     stored,
 )
-from optimgr._kernels.gpu.transfer import THREADS, find
+from optimgr._kernels.gpu.transfer import THREADS, VECTOR, find
 
-BLOCK = THREADS * 2  # Numbers.
+# So many repeats of a row are summed beforehand, or one thread would add up all of a hot row.
+STRETCH = tl.constexpr(64)
 WIDE = tl.constexpr(tables.WIDE)
-# After the span's fields and its first block. GRAD is a dense gradient, and LISTED any other.
+# After the span's fields and its first block. GRAD is a dense gradient.
 (
-    LISTED,
+    FIRST_TICKING_BLOCK,
+    FIRST_SUMMING_BLOCK,
+    TOGETHER,  # The numbers that a thread steps: a vector, or 1.
+    SKIP,
+    VALUES,  # The gradient of a lone window.
     ROW,
     UNIT,  # The numbers that share a clock.
     CLOCKS,  # After so many, they repeat.
+    TICKED,  # How many are advanced.
     ALLOWED,  # Each mask is followed by the numbers that one of its values stands for.
     _,
     FROZEN,
@@ -41,11 +49,28 @@ WIDE = tl.constexpr(tables.WIDE)
     TICKS,  # The grids of scalars follow.
     _,
     _,
-    KEYS,  # The sorted index, in which CORNER stands for the first row of the tensor.
-    ORDER,  # Where each key's values are.
-    CORNER,  # The window's first row.
-    DIMENSIONS,  # A count and a stride follow for each, the last first.
-) = map(tl.constexpr, range(tables.FIELDS + 1, tables.FIELDS + 16))
+    KEYS,
+    PLACES,
+    SUMS,  # A row in float32 for each stretch of the list ...
+    SUMMED,  # ... which makes so many numbers.
+    WINDOW,  # Its fields, or the key of the tensor's first row.
+) = map(tl.constexpr, range(tables.FIELDS + 1, tables.FIELDS + 22))
+
+
+@triton.jit(do_not_specialize=["jobs"])
+def sum_stretches(table: tensor, jobs: tl.int64, dtype: tl.constexpr) -> None:
+    """Only those in which all keys are equal."""
+    job, number = _thread(table, jobs, FIRST_SUMMING_BLOCK)
+    keys, length = _words(job + jobs * KEYS), tl.load(job + jobs * ROW)
+    live, first = number < tl.load(job + jobs * SUMMED), number // length * STRETCH
+    live &= tl.load(keys + first, live) == tl.load(keys + first + STRETCH - 1, live)
+    if tl.max(live.to(tl.int32)) != 0:
+        places, column = _words(job + jobs * PLACES) + first, number % length
+        total = tl.zeros([THREADS, 1], tl.float32)
+        for entry in range(STRETCH):
+            values = tl.load(places + entry, live).to(tl.pointer_type(dtype))
+            total += tl.load(values + column, live).to(tl.float32)
+        tl.store(tl.load(job + jobs * SUMS).to(tl.pointer_type(tl.float32)) + number, total, live)
 
 
 @triton.jit(do_not_specialize=["jobs"])
@@ -58,16 +83,12 @@ def step_regions(
     late: tl.constexpr,
 ) -> None:
     """`late` has a bit for each plane that is fresh in an element's first step."""
-    pointer: tl.constexpr = tl.pointer_type(dtype)
-    job, o, i, offset, live = _locate(table, jobs, constants)
-    _, is_first, clock = _read_clock(job, jobs, o, offset, live)
-    state = job + jobs * STATE
-    s0, s1, s2 = tl.load(state), tl.load(state + jobs), tl.load(state + jobs * 2)
-    values = tl.load(job + jobs * PARAM).to(pointer) + offset
-    memory = values, s0.to(pointer) + offset, s1.to(pointer) + offset, s2.to(pointer) + offset
-    lives = live, live & _is_set(s0), live & _is_set(s1), live & _is_set(s2)
-    fresh = is_first & _is_set(late & 1), is_first & _is_set(late & 2), is_first & _is_set(late & 4)
-    apply(rule, dtype, o, clock, _gradient(job, jobs, i, offset, live, dtype), memory, lives, fresh)
+    job, thread = _thread(table, jobs, FIRST_BLOCK)
+    work = job, jobs, constants + tl.load(job + jobs * GROUP) * WIDTH, thread
+    if tl.load(job + jobs * TOGETHER) == 1:
+        _update(work, rule, dtype, late, 1)
+    else:
+        _update(work, rule, dtype, late, VECTOR * 8 // dtype.primitive_bitwidth)
 
 
 @triton.jit(do_not_specialize=["jobs"])
@@ -75,59 +96,94 @@ def tick_regions(
     table: tensor,
     jobs: tl.int64,
     constants: tensor,
-    reached: tensor,
     next_scalars: tl.constexpr,
     counts_steps: tl.constexpr,
 ) -> None:
-    """Each block leaves in `reached` its highest count, and the scalars of a cell that has it."""
-    job, o, _, offset, live = _locate(table, jobs, constants)
-    ticks, unit = tl.load(job + jobs * TICKS), tl.load(job + jobs * UNIT)
-    live &= (offset % unit == 0) & (offset < unit * tl.load(job + jobs * CLOCKS)) & _is_set(ticks)
+    """It runs apart, since the threads that share a clock must all have read it."""
+    job, thread = _thread(table, jobs, FIRST_TICKING_BLOCK)
+    o, unit = constants + tl.load(job + jobs * GROUP) * WIDTH, tl.load(job + jobs * UNIT)
+    offset, live = _locate(job, jobs, thread * unit, thread < tl.load(job + jobs * TICKED))
     age, _, clock = _read_clock(job, jobs, o, offset, live)
-    counted = age if counts_steps else tl.minimum(age, 1)
-    tl.store(ticks.to(tl.pointer_type(tl.int32)) + offset // unit, counted, live)
-    highest, place = tl.max(tl.where(live, age, 0), 0, return_indices=True)
-    reached += tl.program_id(0).to(tl.int64) * 3
-    tl.store(reached, highest)
+    ticks, cell = tl.load(job + jobs * TICKS).to(tl.pointer_type(tl.int32)), offset // unit
+    tl.store(ticks + cell, age if counts_steps else tl.minimum(age, 1), live)
     if next_scalars is not None:
         scalars, wide = next_scalars(o, clock), _is_set(tl.load(job + jobs * WIDE))
         for which in tl.static_range(2):
             grid, scalar = tl.load(job + jobs * (TICKS + 1 + which)), scalars[which]
-            cell, held = offset // unit, live & _is_set(grid)
+            held = live & _is_set(grid)
             tl.store(grid.to(tl.pointer_type(tl.float64)) + cell, scalar, held & wide)
             tl.store(grid.to(tl.pointer_type(tl.float32)) + cell, scalar, held & ~wide)
-            oldest = tl.where(tl.arange(0, BLOCK) == place, scalar, 0.0)
-            tl.store(reached + 1 + which, tl.sum(oldest, 0))
 
 
 @triton.jit
-def _locate(table: tensor, jobs: tensor, constants: tensor) -> tensor:
-    """The block's job and constants, its numbers, their offsets, and which are to be stepped."""
-    number, block = find(table + jobs * FIRST_BLOCK, jobs)
-    job, i = table + number, block * BLOCK + tl.arange(0, BLOCK)
-    length, corner = tl.load(job + jobs * ROW), tl.load(job + jobs * CORNER)
-    live, entry = i < tl.load(job + jobs * COUNT), i // length
+def _update(
+    work: tensor, rule: constexpr, dtype: constexpr, late: constexpr, together: constexpr
+) -> None:
+    job, jobs, o, thread = work
+    number = thread * together
+    offset, live = _locate(job, jobs, number, number < tl.load(job + jobs * COUNT))
+    _, is_first, clock = _read_clock(job, jobs, o, offset, live)
+    state = job + jobs * STATE
+    s0, s1, s2 = tl.load(state), tl.load(state + jobs), tl.load(state + jobs * 2)
+    memory = (
+        _vectors(tl.load(job + jobs * PARAM), offset, dtype, together),
+        _vectors(s0, offset, dtype, together),
+        _vectors(s1, offset, dtype, together),
+        _vectors(s2, offset, dtype, together),
+    )
+    lives = live, live & _is_set(s0), live & _is_set(s1), live & _is_set(s2)
+    fresh = is_first & _is_set(late & 1), is_first & _is_set(late & 2), is_first & _is_set(late & 4)
+    dense, values = tl.load(job + jobs * GRAD), tl.load(job + jobs * VALUES)
+    if dense != 0:
+        grad = tl.load(_vectors(dense, offset, dtype, together), live)
+    elif tl.load(job + jobs * KEYS) == 0:
+        grad = tl.load(_vectors(values, number, dtype, together), live)
+    else:  # Rounded as it would be in `p.grad`.
+        grad = stored(_summed(job, jobs, number, live, dtype, together), dtype)
+    apply(rule, dtype, o, clock, grad.to(tl.float32), memory, lives, fresh)
+
+
+@triton.jit
+def _thread(table: tensor, jobs: tensor, first_block: constexpr) -> tensor:
+    """The block's job, and the numbers of its threads within that."""
+    job, block = find(table + jobs * first_block, jobs)
+    return table + job, block * THREADS + tl.arange(0, THREADS)[:, None]
+
+
+@triton.jit
+def _locate(job: tensor, jobs: tensor, number: tensor, live: tensor) -> tensor:
+    """Where some of a job's numbers lie in its tensor, and which of them are to be stepped."""
+    length = tl.load(job + jobs * ROW)
+    entry = number // length
     if tl.load(job + jobs * KEYS) != 0:
-        keys = tl.load(job + jobs * KEYS).to(tl.pointer_type(tl.int64))
+        keys = _words(job + jobs * KEYS)
         key = tl.load(keys + entry, live)
         live &= tl.load(keys + entry - 1, live & (entry > 0), other=-1) != key
-        row = key - corner
+        row = key - tl.load(job + jobs * WINDOW)
     else:
-        row, field = corner + 0 * entry, job + jobs * (DIMENSIONS + 1)
-        left = tl.load(job + jobs * DIMENSIONS)
-        while left > 0:
-            row += entry % tl.load(field) * tl.load(field + jobs)
-            entry, field, left = entry // tl.load(field), field + 2 * jobs, left - 1
-    offset = row * length + i % length
+        row = window_row(job + jobs * WINDOW, jobs, entry)
+    offset, skip = row * length + number % length, tl.load(job + jobs * SKIP)
+    if skip != 0:
+        live &= ~_is_set(tl.load(skip.to(tl.pointer_type(tl.float32))))
     live &= _masked(job + jobs * ALLOWED, jobs, offset, live, 1)
-    live &= ~_masked(job + jobs * FROZEN, jobs, offset, live, 0)
-    return job, constants + tl.load(job + jobs * GROUP) * WIDTH, i, offset, live
+    return offset, live & ~_masked(job + jobs * FROZEN, jobs, offset, live, 0)
+
+
+@triton.jit
+def _vectors(address: tensor, offset: tensor, dtype: constexpr, together: constexpr) -> tensor:
+    at = address.to(tl.pointer_type(dtype)) + offset + tl.arange(0, together)[None, :]
+    return tl.multiple_of(at, (1, 1 if together == 1 else VECTOR))
+
+
+@triton.jit
+def _words(field: tensor) -> tensor:
+    return tl.load(field).to(tl.pointer_type(tl.int64))
 
 
 @triton.jit
 def _is_set(field: tensor) -> tensor:
-    """For each number of a block, since the interpreter cannot broadcast a comparison."""
-    return tl.zeros([BLOCK], tl.int64) != field
+    """For each thread, since the interpreter cannot broadcast a comparison."""
+    return tl.zeros([THREADS, 1], tl.int64) != field
 
 
 @triton.jit
@@ -160,24 +216,25 @@ def _scalar(job: tensor, jobs: tensor, which: constexpr, cell: tensor, live: ten
 
 
 @triton.jit
-def _gradient(
-    job: tensor, jobs: tensor, i: tensor, offset: tensor, live: tensor, dtype: constexpr
+def _summed(
+    job: tensor, jobs: tensor, number: tensor, live: tensor, dtype: constexpr, together: constexpr
 ) -> tensor:
-    dense, length = tl.load(job + jobs * GRAD), tl.load(job + jobs * ROW)
-    listed = tl.load(job + jobs * LISTED).to(tl.pointer_type(dtype))
-    if dense != 0:
-        total = tl.load(dense.to(tl.pointer_type(dtype)) + offset, live).to(tl.float32)
-    elif tl.load(job + jobs * KEYS) == 0:
-        total = tl.load(listed + i, live).to(tl.float32)
-    else:
-        keys = tl.load(job + jobs * KEYS).to(tl.pointer_type(tl.int64))
-        order = tl.load(job + jobs * ORDER).to(tl.pointer_type(tl.int64))
-        entry, entries = i // length, tl.load(job + jobs * COUNT) // length
-        key, total = tl.load(keys + entry, live), tl.zeros([BLOCK], tl.float32)
-        while tl.max(live.to(tl.int32), 0) != 0:
-            at = listed + tl.load(order + entry, live) * length + i % length
-            total += tl.load(at, live, other=0.0).to(tl.float32)
-            entry += 1
-            live &= tl.load(keys + entry, live & (entry < entries), other=-1) == key
-        total = stored(total, dtype).to(tl.float32)  # As it would be in `p.grad`.
+    """The values of a row that is first among its equals, and of those that follow it."""
+    keys, places = _words(job + jobs * KEYS), _words(job + jobs * PLACES)
+    length, sums = tl.load(job + jobs * ROW), tl.load(job + jobs * SUMS)
+    entry, column, entries = (
+        number // length,
+        number % length,
+        tl.load(job + jobs * COUNT) // length,
+    )
+    key, total = tl.load(keys + entry, live), tl.zeros([THREADS, together], tl.float32)
+    while tl.max(live.to(tl.int32)) != 0:
+        leaps = live & (entry % STRETCH == 0) & (entry + STRETCH <= entries)
+        leaps &= tl.load(keys + entry + STRETCH - 1, leaps) == key
+        one = _vectors(tl.load(places + entry, live), column, dtype, together)
+        many = _vectors(sums, entry // STRETCH * length + column, tl.float32, together)
+        total += tl.load(one, live & ~leaps, other=0.0).to(tl.float32)
+        total += tl.load(many, leaps, other=0.0)
+        entry += tl.where(leaps, STRETCH, 1)
+        live &= tl.load(keys + entry, live & (entry < entries), other=-1) == key
     return total

@@ -13,6 +13,7 @@ import torch
 from torch import optim
 
 from optimgr._kernels import tables
+from optimgr._kernels.gpu.regions import STRETCH
 from optimgr._kernels.tables import Backend, Clock, Lane, Options, Rows, Touch, Transfer
 from optimgr._native.optimizers import step_without_hooks
 from optimgr._optimizers.rule import Rule
@@ -20,7 +21,8 @@ from optimgr._optimizers.rule import Rule
 # Start and length: whole blocks with a tail of whole vectors, then nothing aligned at all.
 _SPANS = ((0, 2056), (2065, 283), (2352, 12))
 _STEPS = (2, 900, 1)  # On either side of where the bias correction changes its formula, and fresh.
-_SHAPE = (len(_STEPS) + 1, 592)
+_SIZE = 2368
+_SHAPE = (len(_STEPS) + 1, 8)  # Of a tensor with regions.
 _SCALAR = 0.25
 _PLAIN = {"foreach": False, "etas": (0.5, 1.25)}  # Rprop rounds its etas to the dtype.
 
@@ -34,7 +36,7 @@ class _Sample:
 
     def __init__(self, rule: Rule, lane: Lane) -> None:
         assert rule.kernel is not None
-        sample = np.random.default_rng(0).uniform(0.5, 1, (2, tables.COUNT, math.prod(_SHAPE)))
+        sample = np.random.default_rng(0).uniform(0.5, 1, (2, tables.COUNT, _SIZE))
         sample[:, tables.STATE] += 1  # A mean's square stays below the first plane.
         before = torch.from_numpy(sample).to(lane.dtype)
         self.expected = before.to(torch.float32, copy=True)
@@ -48,6 +50,12 @@ class _Sample:
 
     def used(self, group: int) -> Any:
         return self._used[group].options
+
+    def start_afresh(self, group: int, where: slice) -> None:
+        """As a region's planes are before its first step. A kernel sets those that start late."""
+        for row, plane in enumerate(self._rule.planes, tables.STATE):
+            if not plane.starts_late:
+                self.memory[group, row, where] = self.expected[group, row, where] = 0
 
     def expect(self, group: int, where: slice, step: int, *, times: int = 1) -> list[float]:
         """Have torch take step number `step`, on `times` the gradient. Returns the scalars."""
@@ -86,29 +94,35 @@ def check_spans(backend: Backend, rule: Rule, lane: Lane) -> None:
         for row, values in enumerate(sample.memory[group]):
             span[row] = values[start:].data_ptr() * (needed >> row & 1)
         span[tables.COUNT : tables.WIDE] = count, group, step, step == 1
-    backend.step(spans, sample.options, lane)
+    backend.plan_spans(spans, sample.options, lane)()
     sample.compare(spans.view(np.float64)[tables.SCALARS :][: len(rule.scalars)].T, scalars)
 
 
 @torch.inference_mode(False)
 def check_regions(backend: Backend, rule: Rule, lane: Lane) -> None:
-    """One group has an index with a repeat, and the other a window. The last row is frozen."""
-    sample, touches, expected = _Sample(rule, lane), [], []
-    index, width = torch.tensor([1, 3, 0, 1, 2], device=lane.device), _SHAPE[1]
-    frozen = torch.tensor([False, False, False, True], device=lane.device)
-    ages = torch.tensor([_STEPS[0] - 1, _STEPS[1] - 1, 4, 7], dtype=torch.int32, device=lane.device)
+    """A long repeat in an index, and a window that is not aligned. The last row is frozen."""
+    sample, touches, expected, device = _Sample(rule, lane), [], [], lane.device
+    index, width = torch.tensor([1, 3, *[0] * (STRETCH.value + 1), 2], device=device), _SHAPE[1]
+    frozen = torch.tensor([False, False, False, True], device=device)
     for group in range(2):
-        for row, age in enumerate(ages[:-1].tolist()):
-            where, times = slice(row * width, (row + 1) * width), 1 + ((group, row) == (0, 1))
-            expected.append([age + 1, *sample.expect(group, where, age + 1, times=times)])
-        tensor, grad, *planes = sample.memory[group].view(-1, *_SHAPE)
-        grids = [ages.clone(), *(ages.float().fill_(_SCALAR) for _ in rule.scalars)]
-        region = (None, [(range(4),)], [grad]) if group else (Rows(index, 1), (), [grad[index]])
-        held = planes[: len(rule.planes)]
+        ages = torch.tensor([*(step - 1 for step in _STEPS), 7], dtype=torch.int32, device=device)
+        for row, step in enumerate(_STEPS):
+            where = slice(group + row * width, group + (row + 1) * width)
+            if step == 1:
+                sample.start_afresh(group, where)
+            scalars = sample.expect(group, where, step, times=1 + (group == row == 0))
+            expected.append([step if rule.counts_steps else 1, *scalars])
+        tensor, grad, *planes = sample.memory[group, :, group:][:, : math.prod(_SHAPE)].unflatten(
+            1, _SHAPE
+        )
+        grids = [ages, *(ages.float().fill_(_SCALAR) for _ in rule.scalars)]
+        (values := grad[index])[3:-2] = 0  # The repeated row's first and last are left.
+        region = (None, [(range(4),)], [grad]) if group else (Rows(index, 1), (), [values])
         rest: Any = *region, None, None, frozen, grids, Clock()
-        touches.append(Touch(tensor, group, held, 1, *rest))
-    reached = backend.plan(touches, sample.options, lane)()
-    sample.compare([each[: 1 + len(rule.scalars)] for each in reached], expected[1::3])
+        touches.append(Touch(tensor, group, planes[: len(rule.planes)], 1, *rest))
+    backend.plan_regions(touches, sample.options, lane)()
+    clocks = torch.cat([torch.stack(list(touch.grids), 1)[:-1] for touch in touches])
+    sample.compare(clocks.tolist(), expected)
 
 
 def check_copy(backend: Backend, device: torch.device) -> None:
