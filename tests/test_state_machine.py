@@ -4,7 +4,6 @@ OPTIMGR_EXAMPLES sets how many sequences each optimizer gets, and draws new ones
 """
 
 import copy
-import importlib.util
 import io
 import itertools
 import os
@@ -30,7 +29,7 @@ from tests.invariants import violations
 from tests.kernels.only import kernels_only
 from tests.moments import Other, interrupt, run_with
 from tests.oracle import assert_same
-from tests.regions.elementwise import OPTIMIZERS, TUNED, Elementwise
+from tests.regions.elementwise import OPTIMIZERS, Elementwise
 
 DECAY = 0.875
 SHAPES = [(3, 2), (4,), (2, 2, 2), (), (0, 2), (1, 3)]
@@ -85,11 +84,12 @@ has_params = precondition(lambda self: self.twins)
 
 
 class Training(RuleBasedStateMachine):
-    def __init__(self, name, backend):
+    def __init__(self, name, backend, device="cpu"):
         super().__init__()
         self.cls, self.options = OPTIMIZERS[name]
         self.backend, self.generator = backend, torch.Generator().manual_seed(0)
-        self.dtype = torch.float32 if backend == "triton" else torch.float64
+        self.dtype = torch.float64 if device == "cpu" else torch.float32
+        self.device = device  # Of the model. The oracle stays on the CPU.
         self.model, self.twins, self.names = nn.ParameterDict(), {}, itertools.count()
         self.epoch, self.saved, self.views, self.disturbance = 0, None, [], None
 
@@ -103,7 +103,7 @@ class Training(RuleBasedStateMachine):
 
     def create(self, shape, base):
         name = f"p{next(self.names)}"
-        self.model[name] = nn.Parameter(self.random(shape))
+        self.model[name] = nn.Parameter(self.random(shape).to(self.device))
         self.twins[name] = self.twin_of(self.model[name], base)
         return name
 
@@ -193,9 +193,10 @@ class Training(RuleBasedStateMachine):
     # Freezing
 
     @has_params
-    @rule(data=st.data(), state=st.sampled_from(["keep", "drop"]))
+    @rule(data=st.data(), state=st.sampled_from(["keep", "drop", "offload"]))
     def freeze(self, data, state):
         name, _, twin, index = self.one(data)
+        index = None if state == "offload" else index
         self.disturbed("freeze", name, index=index, state=state)
         mask = twin.oracle.mask(... if index is None else index)
         if state == "drop":
@@ -256,11 +257,11 @@ class Training(RuleBasedStateMachine):
         if how == "prune":
             self.disturbed("prune", name, picks, dim=dim)
         elif how == "survivors":
-            self.model[name] = nn.Parameter(twin.oracle.values)
+            self.model[name] = nn.Parameter(twin.oracle.values.to(self.device))
             self.disturbed("replace", param, self.model[name], survivors=picks, dim=dim)
             twin.gradient = twin.touched = twin.allowed = None
         else:
-            self.disturbed("grow", name, new, dim=dim, state_from=parents or None)
+            self.disturbed("grow", name, new.to(self.device), dim=dim, state_from=parents or None)
 
     # Training
 
@@ -273,10 +274,15 @@ class Training(RuleBasedStateMachine):
     def accumulate(self, param, twin, index):
         if twin.frozen:
             return
-        stand_in, picked = param.detach().clone().requires_grad_(), ... if index is None else index
+        stand_in, picked = (
+            param.detach().to("cpu", copy=True).requires_grad_(),
+            ... if index is None else index,
+        )
         weights = self.random(stand_in[picked].shape)
         stand_in[picked].backward(weights)
-        (param if index is None else part(param)[index]).backward(weights)
+        (param if index is None else part(param)[index]).backward(
+            weights.to(self.device, copy=True)
+        )
         twin.forget_outdated_restriction()
         touched = twin.oracle.mask(... if type(param.grad) is torch.Tensor else picked)
         twin.gradient = stand_in.grad + (0 if twin.gradient is None else twin.gradient)
@@ -406,7 +412,7 @@ class Training(RuleBasedStateMachine):
     def values_freezing_and_rates_agree(self):
         assert sum(len(group.params) for group in self.manager.groups) == len(self.twins)
         for name, twin in self.twins.items():
-            assert_same(self.model[name], twin.oracle.values)
+            assert_same(self.model[name].cpu(), twin.oracle.values)
             assert self.manager.is_frozen(name) == twin.frozen != self.model[name].requires_grad
             expected = twin.base * DECAY**self.epoch
             assert self.group_of(name).options["lr"] == pytest.approx(expected, rel=1e-12)
@@ -416,31 +422,16 @@ class Training(RuleBasedStateMachine):
             twin.oracle.check(self.manager, self.model[name])
 
 
-INTERPRETED = pytest.mark.skipif(
-    os.environ.get("TRITON_INTERPRET") != "1" or not importlib.util.find_spec("triton"),
-    reason="needs Triton's interpreter",
-)
-
-
-@pytest.mark.parametrize(
-    ("name", "backend"),
-    [
-        *((name, "torch") for name in OPTIMIZERS),
-        *((name, "numba") for name in TUNED),
-        # The interpreter is slow.
-        *(pytest.param(name, "triton", marks=INTERPRETED) for name in TUNED[:5]),
-    ],
-)
-def test_any_sequence_of_verbs(name, backend, monkeypatch):
+def run(machine, monkeypatch, *, share=1):
     # Tiny chunks, so that holes, sweeps, compaction and large tensors all occur.
     monkeypatch.setattr(ledger, "CHUNK_BYTES", 512)
     monkeypatch.setattr(ledger, "LARGEST_BLOCK", 160)
     monkeypatch.setattr(ledger, "_TOLERATED_BYTES", 0)
     examples = os.environ.get("OPTIMGR_EXAMPLES")
     run_state_machine_as_test(
-        lambda: Training(name, backend),
+        machine,
         settings=settings(
-            max_examples=int(examples or 12) // (3 if backend == "triton" else 1),
+            max_examples=int(int(examples or 12) * share),
             stateful_step_count=40,
             derandomize=examples is None,
             database=None,
@@ -448,3 +439,9 @@ def test_any_sequence_of_verbs(name, backend, monkeypatch):
             suppress_health_check=list(HealthCheck),
         ),
     )
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_any_sequence_of_verbs(name, backend, monkeypatch):
+    run(lambda: Training(name, backend), monkeypatch)

@@ -15,8 +15,9 @@ from optimgr._kernels.devices import unless_out_of_memory
 from optimgr._kernels.tables import Transfer
 
 # torch's CUDA allocator cuts requests below 10 MiB from segments that other tensors share, and
-# such a segment cannot go back to the driver. Larger chunks also take fewer launches to fill.
-_CUDA_SCALE = 4
+# such a segment cannot go back to the driver. Each chunk also costs the host some 0.3 ms,
+# in which a GPU copies hundreds of megabytes.
+_CUDA_SCALE = 16
 _WORTH_A_LOOK = 16 << 10  # Freed bytes. Looking for holes takes as long as a small removal.
 
 
@@ -108,10 +109,11 @@ class Arena:
 
     def _move(self, batch: ledger.Batch) -> int:
         pool, blocks, sizes, homes, counts, shares = batch
-        total, offsets = int(shares.sum()), sizes.cumsum() - sizes
+        total, offsets = int(shares.sum()), sizes.cumsum(dtype=sizes.dtype) - sizes
         chunk = self._open(pool, total, at_once=True)
         sources = [self._memory[home] for home in homes.tolist()]
-        origins, starts = np.arange(len(homes)).repeat(counts), self._ledger.blocks.offset[blocks]
+        origins = np.arange(len(homes), dtype=np.int32).repeat(counts)
+        starts = self._ledger.blocks.offset[blocks]
         self._copy(Transfer(self._memory[chunk], offsets, sources, origins, starts, sizes))
         for home, share in zip(homes.tolist(), shares.tolist(), strict=True):
             self._ledger.discount(home, share)

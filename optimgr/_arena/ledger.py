@@ -88,7 +88,7 @@ class Ledger:
         if len(ids):
             self.blocks.chunk[ids] = chunk
             self.blocks.offset[ids] = offsets
-            self.chunks.used[chunk] += sizes.sum()
+            self.chunks.used[chunk] += sizes.sum(dtype=sizes.dtype)
             self.chunks.top[chunk] = max(self.chunks.top[chunk], offsets[-1] + sizes[-1])
 
     def discount(self, chunk: int, size: int) -> None:
@@ -123,13 +123,20 @@ class Ledger:
         self._holes = {p: held for p, held in self._holes.items() if self.chunks.capacity[held[0]]}
         return list(empty.tolist())
 
-    def residents(self, chunks: Ints) -> Ints:
-        """The blocks in `chunks`, chunk by chunk in the given order."""
-        rank = np.zeros(self.chunks.end, np.min_scalar_type(len(chunks)))  # Narrow ones sort fast.
+    def residents(self, chunks: Ints) -> tuple[Ints, Ints]:
+        """The blocks in `chunks`, chunk by chunk, and the bounds of each chunk's among them."""
+        homes = self.blocks.chunk[: self.blocks.end]
+        if len(chunks) == 1:
+            ids = (homes == chunks.item()).nonzero()[0]
+            return ids, np.array([0, len(ids)])
+        rank = np.zeros(
+            self.chunks.end, np.min_scalar_type(len(chunks) + 1)
+        )  # Narrow ones sort fast.
         rank[chunks] = np.arange(1, len(chunks) + 1)
-        ranks = rank.take(self.blocks.chunk[: self.blocks.end])
-        ids: Ints = (ranks != 0).nonzero()[0]
-        return ids.take(ranks.take(ids).argsort(kind="stable"))
+        ids = ((ranks := rank.take(homes)) != 0).nonzero()[0]
+        order = (ranks := ranks.take(ids)).argsort(kind="stable")
+        firsts = np.arange(1, len(chunks) + 2, dtype=rank.dtype)
+        return ids.take(order), ranks.searchsorted(firsts, sorter=order)
 
     def _sweep(self, pool: int) -> _Holes | None:
         # A sweep reads every block's row, so it waits until there is something to win.
@@ -137,7 +144,7 @@ class Ledger:
         if not worthwhile.any():
             return None
         chunk = int(np.argmax(self.chunks.freed * worthwhile))
-        ids = self.residents(np.array([chunk]))
+        ids = self.residents(np.array([chunk]))[0]
         ids = ids[self.blocks.offset[ids].argsort()]
         starts = np.append(0, self.blocks.offset[ids] + self.blocks.size[ids])
         stops = np.append(self.blocks.offset[ids], self.chunks.capacity[chunk])
@@ -205,16 +212,15 @@ def batches(ledger: Ledger, chunks: Ints, max_bytes: int | None) -> Iterator[Bat
     """
     for pool, picked in split_by(ledger.chunks.pool[chunks]):
         homes = chunks[picked]
-        ids = ledger.residents(homes)
-        sizes = ledger.blocks.size[ids].astype(np.int64)
-        ends, totals = sizes.cumsum(), ledger.chunks.used[homes].cumsum()
+        ids, bounds = ledger.residents(homes)
+        sizes, shares = ledger.blocks.size[ids], ledger.chunks.used[homes]
         if max_bytes is not None:
-            ends = ends[ends <= max_bytes]
-            max_bytes -= int(ends[-1]) if len(ends) else 0
-        # Where each old chunk's blocks start, and where the last one's end.
-        bounds, first = np.append(0, ends.searchsorted(totals, side="right")), 0
-        counts, shares = np.diff(bounds), np.diff(np.append(0, ends)[bounds])
-        while bounds[first] < len(ends):
+            ends = np.append(0, sizes.cumsum())
+            bounds = np.minimum(bounds, ends.searchsorted(max_bytes, side="right") - 1)
+            shares = np.diff(ends[bounds])
+            max_bytes -= int(shares.sum())
+        counts, totals, first = np.diff(bounds), shares.cumsum(), 0
+        while bounds[first] < bounds[-1]:
             room = (totals[first - 1] if first else 0) + ledger.largest_chunk(pool)
             last = max(int(totals.searchsorted(room, side="right")), first + 1)
             blocks, old = slice(bounds[first], bounds[last]), slice(first, last)

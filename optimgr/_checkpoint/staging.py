@@ -79,6 +79,8 @@ def _placed(entry: Entry, tensor: Tensor, group: Group, rule: Rule, dtype: str |
             is_due = rule.stock and not rule.by_rows and key in ("step", *rule.scalar_keys)
             return rule.new_count(value, group, tensor.device) if is_due else cloned(value)
         require_memory(value)
+        if rule.stock and key in ("step", *rule.scalar_keys):
+            return cloned(value, rule.count_device(group, tensor.device))
         if key == "step":
             on_device = group.get("fused") or group.get("capturable")
             return cloned(value, tensor.device if on_device else None)

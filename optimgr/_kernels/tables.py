@@ -112,11 +112,13 @@ class Transfer:
     source_offsets: Ints
     sizes: Ints
 
+    def bases(self) -> Ints:
+        return np.array([source.data_ptr() for source in self.sources], np.int64)
+
     def addresses(self) -> tuple[Ints, Ints]:
         """Where each copy writes and where it reads."""
-        bases = np.array([source.data_ptr() for source in self.sources], np.int64)
         written = self.target.data_ptr() + self.target_offsets.astype(np.int64, copy=False)
-        return written, bases.take(self.origins) + self.source_offsets
+        return written, self.bases().take(self.origins) + self.source_offsets
 
 
 class Backend(Protocol):

@@ -225,9 +225,13 @@ class Rule:
         if self.by_rows:
             return int(number)
         wide = torch.get_default_dtype() is torch.float64 and not group.get("fused")
-        on_device = self.counts_on_device or group.get("fused") or group.get("capturable")
         dtype = torch.float64 if wide else torch.float32
-        return torch.full((), number, dtype=dtype, device=device if on_device else "cpu")
+        return torch.full((), number, dtype=dtype, device=self.count_device(group, device))
+
+    def count_device(self, group: Group, device: torch.device) -> torch.device:
+        """Where its own code keeps the step count and scalars of a parameter on `device`."""
+        on_device = self.counts_on_device or group.get("fused") or group.get("capturable")
+        return device if on_device else torch.device("cpu")
 
     def is_plane(self, key: str, value: Any, shape: torch.Size) -> bool:
         """Whether an item of the state of a parameter of `shape` has a value for each element."""

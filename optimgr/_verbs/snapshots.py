@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError
 from optimgr._formats import SNAPSHOT
 from optimgr._kernels.layout import Facts, Layout
 from optimgr._optimizers.rule import Entry
-from optimgr._state import Clocks, ParamState, StateStore, check_shape, conform
+from optimgr._state import Clocks, ParamState, StateStore, check_shape, conform, entries
 from optimgr._table import ParamTable, own_options
 from optimgr._verbs import targets
 from optimgr._verbs.targets import Target
@@ -108,7 +109,9 @@ def restore(edit: Edit, table: ParamTable, store: StateStore, snapshot: Snapshot
             for key in (key for key in item.devices if not entry[key].ndim):
                 entry[key] = entry[key].to(item.devices[key])
             state = ParamState(entry, grids and Clocks(*grids), table.frozen_cells.get(slot))
-            edit.put(slot, state.moved(was, Layout.of(item.tensor), table.rule))
+            state = state.moved(was, Layout.of(item.tensor), table.rule)
+            away = entries.on_host(state.entry) if slot in store.offloaded else {}
+            edit.put(slot, attrs.evolve(state, entry=state.entry | away, offloaded=tuple(away)))
     for record in table.whole_groups(slots) if table.groups.state_keys else ():
         if record.params and (options := saved[table.slot_of(record.params[0])].group):
             edit.put_group_state(record, options)

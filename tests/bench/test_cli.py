@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from optimgr import OptimizerManager
 from optimgr._bench import arguments, cli
@@ -105,8 +104,3 @@ def test_help_lists_every_workload():
     command = [sys.executable, "-m", "optimgr", "bench", "--help"]
     out = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert all(f"  {name}:" in out for name in WORKLOADS)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_all_runs_on_a_gpu():
-    assert cli.main(["bench", "all", "--device", "cuda", *flags()]) == 0

@@ -17,6 +17,7 @@ from torch import optim
 from triton.backends.compiler import GPUTarget
 
 from optimgr._kernels import tables
+from optimgr._kernels.gpu import launching
 from optimgr._kernels.gpu.backend import TritonBackend
 from optimgr._optimizers import known
 from tests.gpu.cases import OPTIONS
@@ -30,7 +31,7 @@ TARGETS = {
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 INSTRUCTION = re.compile(
-    r"\b(?:(?:ld\.global|st\.global|ld\.local|st\.shared|div|sqrt|fma)\.|(?:global|flat|scratch)_(?:load|store))[\w.]+"
+    r"\b(?:(?:ld\.global|st\.global|ld\.local|st\.shared|div|sqrt|fma)\.|(?:global|buffer|scratch)_(?:load|store))[\w.]+"
 )
 
 
@@ -43,6 +44,7 @@ def compile_instead_of_launching(target):
         get_current_target=lambda: TARGETS[target],
     )
     triton.runtime.driver.set_active(driver)
+    launching._WARP = TARGETS[target].warp_size
     triton.JITFunction.run = lambda *args, warmup, **kwargs: kernels.append(
         run(*args, warmup=True, **kwargs)
     )

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,9 @@ import pytest
 from tests.gpu.compiling import VARIANTS
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_variant_compiles_once_and_well(capability):
+def compiled_for(target):
     done = subprocess.run(
-        [sys.executable, "-m", "tests.gpu.compiling", str(capability)],
+        [sys.executable, "-m", "tests.gpu.compiling", target],
         cwd=Path(__file__).parents[2],
         env={**os.environ, "TRITON_INTERPRET": "0"},
         capture_output=True,
@@ -22,22 +22,36 @@ def test_every_variant_compiles_once_and_well(capability):
     )
     assert done.returncode == 0, done.stderr
     variants = json.loads(done.stdout)
-    assert len(variants) == 3 * len(
-        VARIANTS
-    )  # SparseAdam has no dense kernel, and there is a copy.
-    for name, variant in variants.items():
-        used = variant["instructions"]
-        assert variant["builds"] == 1, name
+    # SparseAdam has no dense kernel, and there is a copy.
+    assert len(variants) == 5 * len(VARIANTS)
+    assert [name for name, variant in variants.items() if variant["builds"] != 1] == []
+    return {name: Counter(variant["instructions"]) for name, variant in variants.items()}
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_every_variant_compiles_once_and_well_for_nvidia(target):
+    for name, used in compiled_for(target).items():
         unwanted = ("div.full", "div.approx", "sqrt.approx", "ld.local")
         assert not [op for op in used if op.startswith(unwanted)], name
-        if name.startswith("tick_regions"):
+        if (kernel := name.split()[0]) not in ("step_spans", "step_regions", "copy_runs"):
             continue
         assert not [op for op in used if op.startswith("fma")], name
-        if name.startswith("step_regions"):
-            continue
-        vectors = used.get("ld.global.v4.b32"), used.get("st.global.v4.b32")
-        assert vectors == ((2, 2) if name == "copy_runs" else (5, 4)), name
+        # Regions have several kinds of gradient, and sums in float32. Asking whether any thread
+        # still has a repeat to add goes through shared memory.
+        loads, stores, shared = {
+            "copy_runs": (2, 2, 0),
+            "step_spans": (5, 4, 0),
+            "step_regions": (7 if "float32" in name else 8, 4, 2),
+        }[kernel]
+        assert (used["ld.global.v4.b32"], used["st.global.v4.b32"]) == (loads, stores), name
+        assert sum(n for op, n in used.items() if op.startswith("st.shared")) == shared, name
         # The path for any address must not have taken on the other's alignment.
         word = "b8" if name == "copy_runs" else "b32" if "float32" in name else "b16"
-        assert used.get(f"st.global.{word}", 0) >= 4, name
-        assert not [op for op in used if op.startswith("st.shared")], name
+        assert used[f"st.global.{word}"] >= 4, name
+
+
+def test_every_variant_compiles_once_and_with_vectors_for_amd():
+    for name, used in compiled_for("gfx942").items():
+        assert not [op for op in used if op.startswith("scratch")], name
+        if name.startswith(("step_", "copy_")):
+            assert used["global_store_dwordx4"] + used["buffer_store_dwordx4"] >= 2, name

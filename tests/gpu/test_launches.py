@@ -1,13 +1,17 @@
 """What a step and a compaction ask of the device."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from torch import nn, optim
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from optimgr._kernels.gpu import constants, launching, mirrors
 from tests.gpu.cases import managed, params_on
+from tests.gpu.iterations import ITERATIONS
 from tests.oracle import give_gradients
 
 
@@ -19,7 +23,10 @@ class Counting(TorchDispatchMode):
         self.operations = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.operations += not func.__name__.startswith(("empty", "record_stream"))
+        on_device = any(getattr(each, "is_cuda", False) for each in tree_leaves(args))
+        on_device |= "cuda" in str((kwargs or {}).get("device"))
+        is_free = func.__name__.startswith(("empty", "record_stream", "sparse_dim"))
+        self.operations += on_device and not (func.is_view or is_free)
         return func(*args, **(kwargs or {}))
 
 
@@ -61,6 +68,41 @@ def test_the_count_is_the_same_for_100_tensors_and_10_000(device, monkeypatch):
     few, many = counts_for(100), counts_for(10_000)
     assert [launches for launches, _ in few] == [1, 1, 1]
     assert many == few
+
+
+@pytest.mark.usefixtures("_few_are_packed")
+@pytest.mark.parametrize(
+    "iteration",
+    [
+        "dense",
+        "dense_after_grow",
+        "frozen_rows",
+        "rows_by_part",
+        "sparse_gradient",
+        "overlapping_windows",
+        "restrict_by_mask",
+    ],
+)
+@pytest.mark.parametrize(
+    "build", [partial(optim.Adam, fused=True), optim.ASGD], ids=["fused", "ASGD"]
+)
+def test_the_count_grows_with_neither_tensors_nor_rows_nor_ages(
+    device, monkeypatch, build, iteration
+):
+    def count_for(tensors, rows):
+        params, launches = params_on(device, *[(rows, 4)] * tensors), []
+        manager = managed(build(params))
+        forwards = [ITERATIONS[iteration](manager, param) for param in params]
+        for step in range(3):
+            sum(forward(step).sum() for forward in forwards[step % 2 :]).backward()
+            with monkeypatch.context() as patch, Counting() as counting:
+                if step == 2:
+                    patch.setattr(launching, "launch", lambda kernel, *_: launches.append(kernel))
+                manager.step()
+            manager.zero_grad()
+        return launches, counting.operations
+
+    assert count_for(2, 16) == count_for(5, 40)
 
 
 def test_each_dtype_takes_one_launch_and_a_large_tensor_many_blocks(device, launches):

@@ -55,7 +55,7 @@ class Elementwise:
 
     def _elements_of(self, values):
         elements = np.empty(values.numel(), object)
-        elements[:] = [Element(value, self.cls, self.options) for value in values.flatten()]
+        elements[:] = [Element(value, self.cls, self.options) for value in values.cpu().flatten()]
         return elements.reshape(values.shape)
 
     def mask(self, index):
@@ -93,13 +93,13 @@ class Elementwise:
 
     def check(self, manager, param, *, exact=False):
         """Values, state where an element has any, and the step count that the manager shows."""
-        assert_same(param, self.values, exact=exact)
+        assert_same(param.cpu(), self.values, exact=exact)
         state = manager.state.get(param, {})
         states = [element.state for element in self.elements.flat]
         started = torch.tensor([bool(each) for each in states], dtype=torch.bool)
         for key in {key for each in states for key in each} - set(SCALARS):
             expected = torch.cat([each[key] for each in states if each])
-            assert_same(state[key].to_dense().flatten()[started], expected, exact=exact)
+            assert_same(state[key].cpu().to_dense().flatten()[started], expected, exact=exact)
         steps = [float(each["step"]) for each in states if "step" in each]
         if states:
             assert float(state.get("step", 0)) == max(steps, default=0)

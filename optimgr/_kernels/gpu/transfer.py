@@ -14,6 +14,8 @@ VECTOR = tl.constexpr(16)  # Bytes in the widest load, and the alignment that it
 
 def cut(lengths: Ints, block: int) -> tuple[Ints, int]:
     """The first block of each run, and the number of blocks. An empty run has one too."""
+    if lengths.max() <= block:
+        return np.arange(len(lengths)), len(lengths)
     counts = np.maximum((lengths + (block - 1)) // block, 1)
     ends = np.cumsum(counts)
     return ends - counts, int(ends[-1])
@@ -40,12 +42,19 @@ TARGET, SOURCE, SIZE, FIRST_BLOCK = map(tl.constexpr, range(4))
 
 def tabulate(transfer: Transfer) -> tuple[Ints, int]:
     """The table for `copy_runs` and its number of blocks. Copies that adjoin become one run."""
-    (targets, sources), sizes = transfer.addresses(), transfer.sizes.astype(np.int64)
-    apart = (np.diff(targets) != sizes[:-1]) | (np.diff(sources) != sizes[:-1])
-    heads = np.flatnonzero(np.append(True, apart))
-    sizes = np.add.reduceat(sizes, heads)
-    firsts, blocks = cut(sizes, BLOCK.value)
-    return np.stack([targets[heads], sources[heads], sizes, firsts]), blocks
+    writes, reads, origins = transfer.target_offsets, transfer.source_offsets, transfer.origins
+    ends, apart = writes + transfer.sizes, np.ones(len(writes) + 1, np.bool_)
+    np.not_equal(writes[1:], ends[:-1], out=apart[1:-1])
+    for column in (reads - writes, origins):
+        apart[1:-1] |= column[1:] != column[:-1]
+    bounds = apart.nonzero()[0]
+    heads, table = bounds[:-1], np.empty((4, len(bounds) - 1), np.int64)
+    table[TARGET], table[SOURCE] = writes.take(heads), reads.take(heads)
+    np.subtract(ends.take(bounds[1:] - 1), table[TARGET], out=table[SIZE])
+    table[TARGET] += transfer.target.data_ptr()
+    table[SOURCE] += transfer.bases().take(origins.take(heads))
+    table[FIRST_BLOCK], blocks = cut(table[SIZE], BLOCK.value)
+    return table, blocks
 
 
 @triton.jit(do_not_specialize=["runs"])
