@@ -26,6 +26,7 @@ lint: $(VENV)/.dev
 soak: $(VENV)/.dev
 	OPTIMGR_EXAMPLES=300 NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=build/checked-kernels \
 		$(BIN)/pytest tests/test_state_machine.py tests/kernels/test_regions.py $(ARGS)
+	OPTIMGR_EXAMPLES=60 $(BIN)/pytest tests/gpu/test_compiling.py tests/gpu/test_simulated.py
 	$(BIN)/python benchmarks/endurance.py
 
 # Uses $(PYTHON) as it is, with its CUDA build of torch: it installs nothing and needs no network.

@@ -5,6 +5,7 @@ because Triton cannot compile once it has been imported as an interpreter.
 """
 
 import json
+import os
 import re
 import sys
 from collections import Counter
@@ -35,6 +36,14 @@ INSTRUCTION = re.compile(
 )
 
 
+def variants_for(target):
+    """Rules differ only in arithmetic, so a quick run gives most of them to one target."""
+    is_thorough = target == "sm_90" or "OPTIMGR_EXAMPLES" in os.environ
+    return [
+        (cls, dtype) for cls, dtype in VARIANTS if is_thorough or cls in (optim.Adam, optim.ASGD)
+    ]
+
+
 def compile_instead_of_launching(target):
     """Returns the list that the kernel of each launch goes to."""
     kernels, run = [], triton.JITFunction.run
@@ -61,7 +70,7 @@ def main(target):
     kernels, found = compile_instead_of_launching(target), {}
     # Left to itself, Triton builds anew for 1, for multiples of 16 and for 64-bit integers.
     cases = ((1, 1, 0.1), (16, 32, 0.01), (7, 2**33 + 5, 1.0))
-    for cls, dtype in VARIANTS:
+    for cls, dtype in variants_for(target):
         rule, lane = known.rule_for(cls), tables.Lane(torch.device("cpu"), dtype)
         backend, tensor = TritonBackend(rule), torch.zeros(4, dtype=dtype)
         region = 1, tables.Rows(torch.arange(3), 1), (), [tensor], None, None, None

@@ -8,8 +8,9 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from torch import optim
 
-from tests.gpu.compiling import VARIANTS
+from tests.gpu.compiling import variants_for
 
 
 def compiled_for(target):
@@ -22,8 +23,8 @@ def compiled_for(target):
     )
     assert done.returncode == 0, done.stderr
     variants = json.loads(done.stdout)
-    # SparseAdam has no dense kernel, and there is a copy.
-    assert len(variants) == 5 * len(VARIANTS)
+    dense = [cls for cls, _ in variants_for(target) if cls is not optim.SparseAdam]
+    assert len(variants) == 4 * len(variants_for(target)) + len(dense) + 1  # The last is the copy.
     assert [name for name, variant in variants.items() if variant["builds"] != 1] == []
     return {name: Counter(variant["instructions"]) for name, variant in variants.items()}
 

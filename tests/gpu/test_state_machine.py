@@ -40,4 +40,4 @@ class Travelling(Training):
     ids=str,
 )
 def test_any_sequence_of_verbs(name, backend, options, monkeypatch):
-    run(lambda: Travelling(name, backend, **options), monkeypatch, share=0.5)
+    run(lambda: Travelling(name, backend, **options), monkeypatch, share=1 / 3)

@@ -6,7 +6,7 @@ from torch import optim
 
 from optimgr import OptimizerManager
 from optimgr._optimizers.known import register_optimizer
-from optimgr._state import packing
+from optimgr._state import gathering
 from tests.operations.support import every_optimizer, state_of
 from tests.oracle import assert_same, assert_trained_alike, make_params, train, twins_of
 
@@ -88,7 +88,7 @@ def test_a_failed_allocation_loses_nothing(monkeypatch):
 
     manager, params = trained()
     before = state_of(manager, params)
-    monkeypatch.setattr(packing, "new_chunk", fail)
+    monkeypatch.setattr(gathering, "new_chunk", fail)
     with pytest.raises(torch.OutOfMemoryError):
         manager.compact()
     assert_same(state_of(manager, params), before, exact=True)
@@ -101,3 +101,13 @@ def test_sparse_state_is_left_alone():
     manager.step()
     assert manager.compact().moved_bytes == 0
     assert manager.state[table.weight]["momentum_buffer"].to_dense().sum() == 3
+
+
+def test_state_on_a_device_whose_storage_cannot_be_sliced_stays_where_it_is(monkeypatch):
+    monkeypatch.setattr(gathering, "ADDRESSABLE", ("cuda",))
+    params = make_params(4, 5)
+    manager = OptimizerManager(torch.optim.Adam(params), backend="torch")
+    train([(manager, params)], 1)
+    assert manager.compact().moved_bytes == 0
+    monkeypatch.undo()
+    assert manager.compact().moved_bytes == 2 * 4 * 9

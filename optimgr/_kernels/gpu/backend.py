@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 import triton.language as tl
+from numpy.typing import NDArray
 
 from optimgr._columns import Ints
 from optimgr._kernels import tables
@@ -26,6 +27,7 @@ class TritonBackend:
     def __init__(self, rule: Rule) -> None:
         self._rule = rule
         self._mirrors: dict[Lane, Mirrors] = {}
+        self._latest: dict[torch.dtype, tuple[bytes, NDArray[np.float32]]] = {}
 
     def prepare(self, lane: Lane, *, regional: bool) -> None:
         # Tables hold raw addresses, and the host cannot follow a device's, nor the reverse.
@@ -40,7 +42,7 @@ class TritonBackend:
         rule, mirrors = self._rule, self._mirrors.setdefault(lane, Mirrors(lane.device))
         start_scalars(rule, spans, options)
         fields, blocks, base_step = step.tabulate(spans, lane.dtype.itemsize)
-        table, constants = map(mirrors.lend, (fields, constants_of(rule, options, lane.dtype)))
+        table, constants = map(mirrors.lend, (fields, self._constants(options, lane)))
 
         def run() -> None:
             args = table.tensor, base_step, constants.tensor, RULES[rule.record]
@@ -55,7 +57,7 @@ class TritonBackend:
     ) -> Callable[[], Sequence[Reached]]:
         rule, dtype, jobs = self._rule, _DTYPES[lane.dtype], Jobs(touches, lane)
         table = upload(jobs.table, lane.device)
-        constants = upload(constants_of(rule, options, lane.dtype), lane.device)
+        constants = upload(self._constants(options, lane), lane.device)
         if jobs.summing_blocks:
             launching.launch(regions.sum_stretches, jobs.summing_blocks, table, dtype)
         late = sum(plane.starts_late << bit for bit, plane in enumerate(rule.planes))
@@ -79,6 +81,13 @@ class TritonBackend:
         if len(work.sizes):
             table, blocks = transfer.tabulate(work)
             launching.launch(transfer.copy_runs, blocks, upload(table, work.target.device))
+
+    def _constants(self, options: Options, lane: Lane) -> NDArray[np.float32]:
+        """Working them out takes a third of a small step's time on the host."""
+        key = options.tobytes()
+        if (latest := self._latest.get(lane.dtype)) is None or latest[0] != key:
+            latest = self._latest[lane.dtype] = key, constants_of(self._rule, options, lane.dtype)
+        return latest[1]
 
 
 @functools.cache
