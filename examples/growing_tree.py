@@ -1,72 +1,63 @@
-"""A binary tree with one coefficient vector per node, which grows and is cut back as it trains.
+"""A binary tree with one coefficient vector per node, of which only the useful ones are kept.
 
 A point in [0, 1) walks down the tree by its binary digits, and the prediction is the sum of the
-vectors on its way. Only those nodes get a gradient, and with `track_grads` the others cost nothing.
+vectors on its way. The tree has a trillion leaves. A node gets its vector and its optimizer state
+when it is first reached, and gives them up when others are reached more often.
 """
 
 import argparse
-import random
+from collections import Counter
 
 import torch
-from torch import nn
 from torch.nn.functional import mse_loss
 
-from optimgr import OptimizerManager
+from optimgr import KeyedEmbedding, OptimizerManager
 
-WIDTH = 8
-Tree = dict[int, nn.Parameter]  # The root is 1, and the children of n are 2n and 2n + 1.
-
-
-def walk(tree: Tree, point: float) -> list[int]:
-    path = [1]
-    while (child := int((1 + point) * 2 ** len(path))) in tree:
-        path.append(child)
-    return path
+WIDTH, DEPTH, BATCH = 8, 40, 8
 
 
-def loss_on(tree: Tree, points: list[float]) -> torch.Tensor:
-    sums = [torch.stack([tree[n] for n in walk(tree, point)]).sum(0) for point in points]
-    wanted = torch.sin(torch.outer(torch.tensor(points), torch.arange(1.0, WIDTH + 1)))
-    return mse_loss(torch.stack(sums), wanted)
+def paths(points: torch.Tensor) -> torch.Tensor:
+    """The root is 1, and the children of n are 2n and 2n + 1."""
+    return ((1 + points[:, None].double()) * 2 ** torch.arange(DEPTH)).long()
 
 
-def main(nodes: int = 100_000, steps: int = 200) -> None:
-    draw = random.Random(0).random
-    tree = {n: nn.Parameter(torch.zeros(WIDTH)) for n in range(1, nodes + 1)}
-    manager = OptimizerManager(torch.optim.Adam(tree.values(), lr=0.01), track_grads=True)
-    held_out = [draw() for _ in range(64)]
-    first_loss, visits = loss_on(tree, held_out).item(), dict.fromkeys(tree, 0)
+def loss_on(tree: KeyedEmbedding, points: torch.Tensor) -> torch.Tensor:
+    wanted = torch.sin(torch.outer(points, torch.arange(1.0, WIDTH + 1)))
+    return mse_loss(tree(paths(points)), wanted)
+
+
+def main(nodes: int = 20_000, steps: int = 200) -> None:
+    torch.manual_seed(0)
+    tree = KeyedEmbedding(
+        WIDTH,
+        max_rows=nodes,
+        evict="lfu",
+        mode="sum",
+        init=lambda ids: torch.zeros(len(ids), WIDTH),
+    )
+    manager = OptimizerManager(torch.optim.Adam(tree.parameters(), lr=0.01), tree)
+    held_out, visits = torch.rand(64), Counter[int]()
+    evaluate = torch.no_grad()(lambda: loss_on(tree, held_out).item())  # It admits no node.
+    first_loss = evaluate()
 
     for step in range(1, steps + 1):
-        points = [draw() for _ in range(8)]
+        points = torch.rand(BATCH)
+        for node in paths(points).unique().tolist():
+            visits[node] = 1 + (visits[node] if node in tree else 0)
         loss_on(tree, points).backward()
         manager.step()
         manager.zero_grad()
-        for n in {n for point in points for n in walk(tree, point)}:
-            visits[n] += 1
-
-        # Split the leaves that were reached, and cut about as many elsewhere, below the top.
-        for leaf in {walk(tree, point)[-1] for point in points}:
-            for child in {2 * leaf, 2 * leaf + 1} - tree.keys():
-                tree[child], visits[child] = nn.Parameter(torch.zeros(WIDTH)), 0
-                manager.add(tree[child])
-        ends = {walk(tree, draw())[-1] for _ in range(16)} - set(range(64))
-        manager.remove([tree.pop(n) for n in ends if 2 * n not in tree and 2 * n + 1 not in tree])
-
         if step % 50 == 0:
-            loss, stats = loss_on(tree, held_out).item(), manager.stats()
-            state = f"{stats.live_bytes:,} bytes of state"
-            print(f"step {step:3}: loss {loss:.4f}, {stats.tensors:,} nodes, {state}")
+            state = f"{manager.stats().live_bytes:,} bytes of state"
+            print(f"step {step:3}: loss {evaluate():.4f}, {len(tree):,} nodes, {state}")
 
-    assert loss_on(tree, held_out) < first_loss / 10
-    assert manager.stats().tensors == len(tree)
-    for n, vector in tree.items():
-        assert manager.state.get(vector, {}).get("step", 0) == visits[n]
-        assert visits[n] or not vector.any()
-    print(f"Each node stepped once per visit. {len(manager.state):,} of {len(tree):,} have state.")
+    assert evaluate() < first_loss / 10
+    counts = manager.step_counts(tree.weight).flatten().tolist()
+    assert counts == [visits[node] for node in tree.ids().tolist()]
+    print(f"Each node stepped once per visit since it came. {len(visits):,} were reached in all.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--nodes", type=int, default=100_000, help="how many to start with")
+    parser.add_argument("--nodes", type=int, default=20_000, help=f"at least {DEPTH * BATCH}")
     main(parser.parse_args().nodes)

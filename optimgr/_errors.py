@@ -47,9 +47,9 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
-def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+def check_choice(name: str, value: str | None, choices: tuple[str | None, ...]) -> None:
     if value not in choices:
-        hint = suggest(str(value), choices)
+        hint = suggest(str(value), filter(None, choices))
         raise InvalidValueError(f"{name} must be one of {choices}, not {value!r}.{hint}")
 
 

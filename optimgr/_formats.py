@@ -50,6 +50,7 @@ CHECKPOINT = Format("checkpoint", 1)
 MANAGER = Format("pickled manager", 2)
 SNAPSHOT = Format("pickled snapshot", 2)
 GROUP = Format("pickled group", 2)
+KEYED = Format("pickled KeyedEmbedding", 1)
 
 
 def damaged(cause: str, what: str = CHECKPOINT.what) -> NoReturn:

@@ -1,7 +1,7 @@
 """The public verbs: what each promises, and where it is carried out."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, Concatenate, Literal
@@ -24,9 +24,9 @@ from optimgr._kernels.routing import Backends
 from optimgr._native import optimizers
 from optimgr._native.optimizers import STEPPED, OwnHook, hook_tables
 from optimgr._regions import Index
-from optimgr._results import CompactionResult, LoadResult, Stats, SyncResult
+from optimgr._results import CompactionResult, LoadResult, PruneResult, Stats, SyncResult
 from optimgr._schedules import layers
-from optimgr._state import StateStore, settle
+from optimgr._state import StateStore, check_unclaimed, settle
 from optimgr._step import gradients
 from optimgr._step.stepper import Stepper
 from optimgr._table import Group, ParamTable, follow_groups
@@ -98,6 +98,7 @@ class OptimizerManager(Optimizer):
                 "unwrap() first."
             )
         table, self._guard = ParamTable(optimizer, model, track_grads=track_grads), Guard()
+        check_unclaimed(table, (p for group in optimizer.param_groups for p in group["params"]))
         backends, engine = Backends(backend, table.rule), engine_for(table, model)
         for scheduler in list(schedulers) if isinstance(schedulers, Iterable) else [schedulers]:
             table.schedules.attach(scheduler, owners=(optimizer,))
@@ -108,6 +109,7 @@ class OptimizerManager(Optimizer):
             table.found()
             self._assemble(table, backends, auto_compact)
             settle(table, self._store)
+            self._edit(freezing.restart_unattended, table)
             self._connect(engine)
 
         try:
@@ -273,24 +275,48 @@ class OptimizerManager(Optimizer):
 
     @verb(Effect.RESIZES, ordered=True, in_plans=False)
     def grow(
-        self, p: Tensor | str, values: Tensor, *, dim: int = 0, state_from: Index = None
+        self,
+        p: Tensor | str | Mapping[Any, Tensor],
+        values: Tensor | None = None,
+        *,
+        dim: int = 0,
+        state_from: Index = None,
+        reserve: bool = False,
     ) -> None:
         """Append `values` to a parameter along `dim`, in place.
 
         Old slices keep their state, clocks, frozen status and pending gradient. New ones are fresh,
         or take the state of the slices `state_from`, and a pending step does not touch them. Size
         attributes and running statistics of the layer that owns it follow; a bias does not.
+
+        A dict from tensors or names to values grows them all, or none. One that no manager has is a
+        companion, which has no state. With `reserve`, growing dimension 0 costs only the new rows:
+        values and state keep up to a quarter of spare rows, which nothing else sees.
         """
-        self._edit(resizing.grow, self._table, self._store, p, values, dim, state_from)
+        how = resizing.Growing(dim, state_from, reserve)
+        self._edit(resizing.grow, self._table, self._store, p, values, how)
 
     @verb(Effect.RESIZES, ordered=False, in_plans=False)
-    def prune(self, target: Target, keep: Index, *, dim: int = 0) -> None:
+    def prune(
+        self,
+        target: Target,
+        keep: Index,
+        *,
+        dim: int = 0,
+        keep_order: bool = True,
+        companions: Iterable[Tensor | str] = (),
+    ) -> PruneResult | None:
         """Cut parameters down to the slices `keep` along `dim`, a mask or indices, in place.
 
         Survivors keep their state, clocks, frozen status and pending gradient. Size attributes and
         running statistics of the layers that own them follow; a bias does only when targeted.
+        `companions` are buffers or plain tensors that are cut alike.
+
+        Without `keep_order`, survivors from the end fill the holes, and the result says which. In
+        dimension 0 that costs only the rows removed, and the end becomes spare.
         """
-        self._edit(resizing.prune, self._table, self._store, target, keep, dim)
+        how = resizing.Pruning(keep, dim, keep_order, companions)
+        return self._edit(resizing.prune, self._table, self._store, target, how)
 
     # Snapshots
 
@@ -352,12 +378,13 @@ class OptimizerManager(Optimizer):
         self._keep_schedulers()
 
     @local(Effect.LOCAL)
-    def compact(self, *, max_bytes: int | None = None) -> CompactionResult:
+    def compact(self, *, max_bytes: int | None = None, shrink: bool = False) -> CompactionResult:
         """Close the holes in state on its own device, moving at most `max_bytes`. No value changes.
 
-        State that someone holds a view of stays where it is, with the rest of its chunk.
+        State that someone holds a view of stays where it is, with the rest of its chunk. `shrink`
+        also gives spare rows back, which moves parameters as a resize does.
         """
-        return reporting.compact(self._store, max_bytes)
+        return reporting.compact(self._store, max_bytes, shrink)
 
     # Looking
 
@@ -382,6 +409,19 @@ class OptimizerManager(Optimizer):
         """Whether `freeze` holds for the whole of a tensor, or of every managed one in a target."""
         slots = slots_named(self._table, target)
         return len(slots) > 0 and bool(self._table.frozen_now(slots).all())
+
+    @local(Effect.LOOKS)
+    def step_counts(self, p: Tensor | str) -> Tensor:
+        """How many steps each element has taken, as a copy that broadcasts to the shape of `p`.
+
+        SGD counts none. There, 1 says that an element has momentum.
+        """
+        return reporting.step_counts(self._table, self._store, p)
+
+    @local(Effect.LOOKS)
+    def frozen_mask(self, p: Tensor | str) -> Tensor:
+        """Whether each element is frozen, as a copy that broadcasts to the shape of `p`."""
+        return reporting.frozen_mask(self._table, p)
 
     @local(Effect.REPORTS)
     def stats(self) -> Stats:

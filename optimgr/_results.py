@@ -1,6 +1,7 @@
 """The records that verbs return. Users' pickles name this module, so they stay here."""
 
 import attrs
+from torch import Tensor
 
 
 @attrs.frozen
@@ -29,6 +30,14 @@ class CompactionResult:
 
     moved_bytes: int
     freed_bytes: int
+
+
+@attrs.frozen(eq=False)
+class PruneResult:
+    """The slice that was at `sources[i]` is now at `destinations[i]`. No other has moved."""
+
+    sources: Tensor
+    destinations: Tensor
 
 
 @attrs.frozen

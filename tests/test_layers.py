@@ -10,7 +10,7 @@ from tests.operations.support import ROOT, run_python
 
 LAYERS = [
     ("__init__", "__main__"),
-    ("lightning", "_bench"),
+    ("lightning", "_bench", "_keyed"),
     ("_manager", "_detached"),
     ("_wiring", "_distributed"),
     ("_checkpoint", "_step"),

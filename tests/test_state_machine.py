@@ -12,7 +12,7 @@ from functools import partial
 import attrs
 import pytest
 import torch
-from hypothesis import HealthCheck, settings, strategies as st
+from hypothesis import HealthCheck, Phase, settings, strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
@@ -234,8 +234,12 @@ class Training(RuleBasedStateMachine):
     # Resizing
 
     @has_params
-    @rule(data=st.data(), how=st.sampled_from(["grow", "inherit", "prune", "survivors"]))
-    def resize(self, data, how):
+    @rule(
+        data=st.data(),
+        how=st.sampled_from(["grow", "inherit", "prune", "survivors"]),
+        cheap=st.booleans(),
+    )
+    def resize(self, data, how, cheap):
         name, param, twin, _ = self.one(data)
         if not param.ndim:
             return
@@ -244,7 +248,10 @@ class Training(RuleBasedStateMachine):
         picks = (
             data.draw(st.lists(st.integers(0, size - 1), max_size=2, unique=True)) if size else []
         )
-        parents = picks if how == "inherit" else None
+        parents, keep = picks if how == "inherit" else None, picks
+        if cheap and how == "prune":  # Survivors from the end fill the holes.
+            tail = iter(sorted(each for each in keep if each >= len(keep)))
+            picks = [place if place in keep else next(tail) for place in range(len(keep))]
         new = self.random((*param.shape[:dim], len(parents or "a"), *param.shape[dim + 1 :]))
         if how in ("prune", "survivors"):
             twin.oracle.prune(picks, dim)
@@ -255,13 +262,20 @@ class Training(RuleBasedStateMachine):
                 lambda held: torch.cat([held, torch.zeros_like(new, dtype=held.dtype)], dim)
             )
         if how == "prune":
-            self.disturbed("prune", name, picks, dim=dim)
+            self.disturbed("prune", name, keep, dim=dim, keep_order=not cheap)
         elif how == "survivors":
             self.model[name] = nn.Parameter(twin.oracle.values.to(self.device))
             self.disturbed("replace", param, self.model[name], survivors=picks, dim=dim)
             twin.gradient = twin.touched = twin.allowed = None
         else:
-            self.disturbed("grow", name, new.to(self.device), dim=dim, state_from=parents or None)
+            self.disturbed(
+                "grow",
+                name,
+                new.to(self.device),
+                dim=dim,
+                state_from=parents or None,
+                reserve=cheap,
+            )
 
     # Training
 
@@ -371,9 +385,9 @@ class Training(RuleBasedStateMachine):
         self.disturbed("load_state_dict", manager_state)
         self.scheduler.load_state_dict(scheduler_state)
 
-    @rule(max_bytes=st.sampled_from([None, None, 100]))
-    def compact(self, max_bytes):
-        moved = self.manager.compact(max_bytes=max_bytes).moved_bytes
+    @rule(max_bytes=st.sampled_from([None, None, 100]), shrink=st.booleans())
+    def compact(self, max_bytes, shrink):
+        moved = self.manager.compact(max_bytes=max_bytes, shrink=shrink).moved_bytes
         assert max_bytes is None or moved <= max_bytes
 
     @has_params
@@ -381,6 +395,8 @@ class Training(RuleBasedStateMachine):
     def look(self, data, hold):
         _, param, twin, _ = self.one(data)
         twin.oracle.check(self.manager, param)
+        frozen = self.manager.frozen_mask(param).cpu().expand(param.shape)
+        assert torch.equal(frozen, twin.frozen_cells | twin.frozen)
         self.views = [*self.views, *self.manager.state.get(param, {}).values()] if hold else []
 
     # Disturbances, which strike inside the next call of a verb
@@ -435,6 +451,7 @@ def run(machine, monkeypatch, *, share=1):
             stateful_step_count=40,
             derandomize=examples is None,
             database=None,
+            phases=list(Phase) if examples else [Phase.generate],  # Shrinking takes minutes.
             deadline=None,
             suppress_health_check=list(HealthCheck),
         ),

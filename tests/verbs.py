@@ -75,6 +75,8 @@ VERBS = {
     "reset region": lambda run: run.manager.reset_state(["a", "rows"], index=(0, [1])),
     "grow": lambda run: run.manager.grow("rows", run.values),
     "prune": lambda run: run.manager.prune(["a", "rows"], [3, 0]),
+    "reserve": lambda run: run.manager.grow({"rows": run.values, "a": run.values}, reserve=True),
+    "swap": lambda run: run.manager.prune(["a", "rows"], [3, 0], keep_order=False),
     "snapshot": lambda run: run.manager.snapshot(),
     "restore": lambda run: run.manager.restore(run.snapshot),
     "save": lambda run: run.manager.state_dict(),

@@ -15,13 +15,14 @@ from optimgr._errors import InvalidValueError, suggest
 from optimgr._optimizers.known import rule_for
 from optimgr._optimizers.rule import Rule
 from optimgr._results import LoadResult
-from optimgr._table import ParamTable, model as tree
+from optimgr._table import ParamTable, keyed, model as tree
 from optimgr._table.names import generated
 from optimgr._verbs import membership
 
 _Named = Mapping[str, Tensor]
 _MOST_NAMES = 10  # In an error message, of each sort.
 _LOST = "its state is not as it was saved"
+_OTHER_IDS = "it was saved beside other ids: first load the model that was saved with it"
 _CAST = "its state has the dtype"
 _DTYPE = re.compile(r"(?<=[:,\[])[a-z]\w*")  # In an outline.
 _MOST_STEPS = 1 << 53
@@ -42,6 +43,7 @@ def fit(
     from_torch = any(rule_for(cls).stock for cls in type(table.optimizer).__mro__)
     tensors, missing = match(table, checkpoint, slots, by_position=by_position)
     members, loaded, causes, unexpected, seen = {}, {}, {}, [], set()
+    tables = keyed.of(tensor for tensor in tensors if tensor is not None)
     for position, tensor in enumerate(tensors):
         if tensor is None:
             unexpected.append(position)
@@ -54,7 +56,10 @@ def fit(
             members[position] = tensor
             kind = metadata.kinds[metadata.kind_of[position]] if metadata else None
             entry = checkpoint.entries[position]
-            if cause := _misfit(rule, tensor, entry, kind) or _miscount(entry, from_torch):
+            ids = metadata.ids.get(position) if metadata else None
+            if ids and tensor in tables and ids != tables[tensor].directory.digest():
+                causes[position] = _OTHER_IDS
+            elif cause := _misfit(rule, tensor, entry, kind) or _miscount(entry, from_torch):
                 causes[position] = cause
             else:
                 loaded[position] = tensor

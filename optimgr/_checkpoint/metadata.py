@@ -88,13 +88,14 @@ class Metadata:
     regional: list[int]
     clocks: dict[int, Grids]
     frozen_cells: dict[int, Tensor]
+    ids: dict[int, str] = attrs.Factory(dict)
 
     def __attrs_post_init__(self) -> None:
         count = len(self.names)
         if not count == len(self.kind_of) == sum(group.size for group in self.groups):
             raise ValueError("names, kinds and groups disagree on the number of parameters")
         positions = [*self.given, *self.generated, *self.frozen, *self.no_grad, *self.offloaded]
-        positions += [*self.regional, *self.clocks, *self.frozen_cells]
+        positions += [*self.regional, *self.clocks, *self.frozen_cells, *self.ids]
         for indices, end in (self.kind_of, len(self.kinds)), (positions, count):
             if indices and not 0 <= min(indices) <= max(indices) < end:
                 raise ValueError("an index is out of range")

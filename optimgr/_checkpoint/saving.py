@@ -14,7 +14,7 @@ from optimgr._columns import Ints, collector_paused
 from optimgr._copying import cloned
 from optimgr._kernels.devices import unless_out_of_memory
 from optimgr._state import StateStore, bulk, catch_up, unparked
-from optimgr._table import METADATA_KEY, ParamTable, model as tree, roster
+from optimgr._table import METADATA_KEY, ParamTable, keyed, model as tree, roster
 
 _TORCHS = ("state", "param_groups")
 
@@ -68,7 +68,8 @@ def _describe(table: ParamTable, store: StateStore, slots: Ints, saved: dict[str
     frozen = np.flatnonzero(table.frozen_now(slots)).tolist()
     # Grids go to the host: every rank loads the metadata, whichever device wrote it.
     clocks = store.all_clocks(on_host=True)
-    order = list(enumerate(slots.tolist())) if (cells := table.frozen_cells) or clocks else []
+    cells, tables = table.frozen_cells, keyed.among(table)
+    order = list(enumerate(slots.tolist())) if cells or clocks or tables else []
     copies = {i: clocks[slot].copy() for i, slot in order if slot in clocks}
     return Metadata(
         optimizer=table.rule.name,
@@ -86,6 +87,7 @@ def _describe(table: ParamTable, store: StateStore, slots: Ints, saved: dict[str
         regional=np.flatnonzero(table.columns.regional[slots]).tolist(),
         clocks={i: Grids(ticks=copy.ticks, scalars=copy.scalars) for i, copy in copies.items()},
         frozen_cells={i: cloned(cells[slot], "cpu") for i, slot in order if slot in cells},
+        ids={i: tables[slot].directory.digest() for i, slot in order if slot in tables},
     )
 
 

@@ -12,7 +12,7 @@ from optimgr._edit import refit, resize_in_place
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError
 from optimgr._kernels.layout import PLAIN_TYPES
 from optimgr._native.modules import own_parameters
-from optimgr._table import model as tree
+from optimgr._table import keyed, model as tree
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -40,6 +40,8 @@ def match_shapes(model: nn.Module, model_state_dict: Mapping[str, Any]) -> None:
                 owners[tensor].append(module)
 
     shapes = _new_shapes(tensors, model_state_dict)
+    for weight in keyed.of(list(shapes)):  # It resizes itself, together with its ids.
+        del shapes[weight]
     if shapes and any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules()):
         raise ConflictError(
             "DistributedDataParallel has fixed the sizes of this model's parameters. Call "

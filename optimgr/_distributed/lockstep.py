@@ -38,10 +38,20 @@ def read(table: ParamTable, spec: VerbSpec, arguments: dict[str, Any]) -> Call:
     names |= {id(p): name for name, p in reversed(list(tree.parameters(table.model)))}
     tensors, facts = [], []
     for holder, key in _places(arguments):
+        if key == "companions":  # What they hold is each rank's own affair.
+            holder[key] = _rereadable(holder[key])
+            continue
         if key not in _TARGETS:
             facts += _facts(key, holder[key])
             continue
         holder[key] = _rereadable(holder[key])
+        if key == "p" and isinstance(holder[key], Mapping) and arguments.get("values") is None:
+            for tensor, values in holder[key].items():
+                name = (
+                    _name(names.get(id(tensor)), tensor) if isinstance(tensor, Tensor) else tensor
+                )
+                facts.append(f"{name} with {_facts('values', values)[0]}")
+            continue
         try:
             selection = targets.select(table, holder[key], naming=key in ("new", "params"))
         except OptimgrError as refusal:  # The verb will raise it, once all ranks are known to.

@@ -17,7 +17,7 @@ from optimgr._errors import postponed, warn
 from optimgr._guard import Admits, Guard
 from optimgr._kernels.layout import facts_of
 from optimgr._schedules import Share
-from optimgr._state import ParamState, StateStore, conforming, entries, memory
+from optimgr._state import ParamState, Splice, StateStore, conforming, entries, memory
 from optimgr._table import GroupRecord, ParamTable, copy_keys
 from optimgr._table.holds import Layers
 
@@ -203,6 +203,14 @@ class Edit:
         suited = self._suited(state, tensor if values is None else values, slot)
         self._exchange(slot, suited, resize)
 
+    def splice(self, slot: int, splice: Splice, fill: Tensor | complex) -> None:
+        """Resize by copying the tensor, and all that travels with it."""
+        table, tensor = self._table, self._table.tensors[slot]
+        before, values = self._store.take(slot), splice.apply(tensor, fill)
+        state = before.spliced(splice, tensor, table.options_of(slot), table.rule)
+        pending = before.pending and before.pending.spliced(splice, tensor, values)
+        self.put(slot, attrs.evolve(state, pending=pending), values)
+
     def put_group_state(self, record: GroupRecord, options: Mapping[str, Any]) -> None:
         keys = self._table.groups.state_keys
         state = cloned({key: options[key] for key in keys if key in options})
@@ -217,6 +225,7 @@ class Edit:
 
     def _expect(self, tensors: list[Tensor]) -> None:
         """For those that are to get a slot, which one that was just unlisted must first give up."""
+        conforming.check_unclaimed(self._table, tensors)
         if (unlisted := self._table.unlisted) and not unlisted.keys().isdisjoint(map(id, tensors)):
             conforming.settle(self._table, self._store)
 
@@ -231,5 +240,7 @@ class Edit:
     def _remove(self, slots: Ints) -> None:
         for tensor in self._table.tensors_at(slots):
             tensor.grad = None
+        for tensor in self._table.tensors_at(slots) if self._store.roomy else ():
+            self._store.roomy.pop(tensor, None)
         self._store.drop(slots)
         self._table.evict(slots)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from optimgr._errors import ConflictError, warn
 from optimgr._kernels.layout import require_memory
 from optimgr._native.modules import NormLayer
-from optimgr._state import Splice
+from optimgr._state import Splice, Swap
 
 _TRANSPOSED = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 _FRESH_STATISTICS = {"running_mean": 0.0, "running_var": 1.0}
@@ -44,7 +44,9 @@ def check_writable(tensor: Tensor, describe: Callable[[Tensor], str], *, resizin
         raise ConflictError(f"Cannot write to {describe(tensor)}: {cause}. Use a clone of it.")
 
 
-def _refuse(_: object) -> None:
+def _refuse(gradients: tuple[Tensor | None, ...]) -> None:
+    if gradients[0] is None:  # From a keyed look-up, which has delivered its own.
+        return
     raise ConflictError(
         "This loss was computed before one of its parameters was resized. Call backward() before "
         "grow() or prune(), or compute the loss again."
@@ -95,19 +97,20 @@ def refit(module: nn.Module) -> None:
         module.normalized_shape = shape
 
 
-def spliced_statistics(module: nn.Module, splice: Splice) -> list[tuple[Tensor, Tensor]]:
+def spliced_statistics(module: nn.Module, splice: Splice | Swap) -> list[tuple[Tensor, Tensor]]:
     """Each running statistic of a layer whose weight is being resized, with its new values."""
     return [
-        (buffer, splice.apply(buffer, fresh, inherit=True))
+        (buffer, splice.as_splice().apply(buffer, fresh, inherit=True))
         for name, fresh in _FRESH_STATISTICS.items()
         if isinstance(module, NormLayer) and (buffer := getattr(module, name)) is not None
         if len(buffer) == splice.size
     ]
 
 
-def move_padding(module: nn.Module, splice: Splice) -> None:
+def move_padding(module: nn.Module, splice: Splice | Swap) -> None:
     """An embedding's padding row keeps its role at its new position, unless it was pruned."""
-    kept = splice.kept if splice.dim == 0 else None
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and kept is not None:
-        positions = (kept == (-1 if module.padding_idx is None else module.padding_idx)).nonzero()
+    if not isinstance(module, nn.Embedding | nn.EmbeddingBag) or module.padding_idx is None:
+        return
+    if splice.dim == 0 and (kept := splice.as_splice().kept) is not None:
+        positions = (kept == module.padding_idx).nonzero()
         module.padding_idx = int(positions[0]) if len(positions) else None

@@ -78,7 +78,7 @@ def make_resizable(part: torch.UntypedStorage) -> torch.UntypedStorage:
 def _resize(held: Any, size: int) -> Any:
     part = held()
     part._swap_data_ptr_(part.clone())
-    del vars(part)["resize_"]
+    vars(part).clear()
     return part.resize_(size)
 
 
@@ -149,6 +149,7 @@ try:  # Measured, because what a reference count includes differs between versio
     _ENTRY_ALONE, _TENSOR_ALONE = _census({0: {"": torch.empty(1, device="cpu")}}, 0)
 except (AttributeError, TypeError):
     _ENTRY_ALONE, _TENSOR_ALONE = 0, set()
+_STORAGE_ALONE = {holders[1::2] for holders in _TENSOR_ALONE}
 
 
 def is_unobserved(table: Mapping[Any, dict[str, Any]], key: Any) -> bool:
@@ -167,9 +168,12 @@ _IN_ONE_TABLE = _references({0: {}}, 0)
 def other_holders(table: Mapping[Any, Any], key: Any) -> int:
     """How many references there are to `table[key]`, or aliases of it, besides that one."""
     found = _references(table, key) - _IN_ONE_TABLE
-    if isinstance(value := table[key], Tensor):
-        found += not _ENTRY_ALONE or all(_holders(value)[2:] != it[2:] for it in _TENSOR_ALONE)
-    return found
+    return found + (isinstance(value := table[key], Tensor) and has_aliases(value))
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether anything else may reach its storage: a view, an array, or the storage itself."""
+    return not _ENTRY_ALONE or _holders(tensor)[1::2] not in _STORAGE_ALONE
 
 
 def lazy_copy(tensor: Tensor) -> Tensor:

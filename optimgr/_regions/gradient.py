@@ -18,6 +18,7 @@ from optimgr._regions.merging import merged, thinned
 
 aten = torch.ops.aten
 
+UNSHARED = "_optimgr_unshared"  # On a gradient: its terms for ids that have no row yet.
 _FEW = 64
 _LINEAR = ("mul", "div", "neg", "amp_foreach_non_finite_check_and_unscale")
 _OF_STEPS = ("add", "_foreach_add", "_foreach_neg")
@@ -205,8 +206,9 @@ def as_sparse(pieces: list[Piece], like: Tensor) -> Tensor:
 
 def _unsupported(what: str) -> ConflictError:
     return ConflictError(
-        f"This gradient comes from optimgr.part and holds only regions, so it does not support "
-        f"{what}. Step its parameter with an OptimizerManager, or look at a copy from to_dense()."
+        "This gradient comes from optimgr.part or a KeyedEmbedding and holds only regions, so it "
+        f"does not support {what}. Step its parameter with an OptimizerManager, or look at a copy "
+        "from to_dense()."
     )
 
 
@@ -316,6 +318,7 @@ def _empty(_: Any, gradients: Tensor | list[Tensor]) -> Tensor | None:
     for gradient in gradients if isinstance(gradients, list) else [gradients]:
         if isinstance(gradient, RegionGradient):
             gradient._sum.pieces = []
+            vars(gradient).pop(UNSHARED, None)
         else:
             gradient.zero_()
     return None if isinstance(gradients, list) else gradients

@@ -28,6 +28,14 @@ def has_any(parameter: Tensor) -> bool:
     return _MARK in vars(parameter)
 
 
+def announce(parameter: Tensor) -> None:
+    """Say that its gradient will not be dense."""
+    if not has_any(parameter):
+        for listener in listeners:
+            listener.first_part_taken(parameter)
+        vars(parameter)[_MARK] = True
+
+
 def part(parameter: Tensor) -> "Parts":
     """`part(p)[index]` has the values of `p[index]`, and trains that region at its own cost.
 
@@ -76,10 +84,7 @@ class Parts:
         except OptimgrError as error:
             what = f"a parameter of shape {tuple(parameter.shape)}"
             raise type(error)(f"Cannot take that part of {what}: {error}") from None
-        if not has_any(parameter):
-            for listener in listeners:
-                listener.first_part_taken(parameter)
-            vars(parameter)[_MARK] = True
+        announce(parameter)
         if isinstance(region, Window):
             return _view(parameter, region, shape)
         return cast(Tensor, _Lookup.apply(parameter, region, shape))
@@ -113,10 +118,10 @@ def _hand_over(parameter: Tensor, window: Window, made_from: object, leaf: Tenso
     elif type(values) is RegionGradient or values.is_sparse:  # From a part of this part.
         among = window.cells(parameter.ndim, parameter.device)
         for cells, each in (piece.as_cells(leaf.ndim) for piece in pieces_of(values)):
-            _deposit(parameter, Piece(attrs.evolve(among, flat=among.flat[cells.flat]), each))
+            deposit(parameter, Piece(attrs.evolve(among, flat=among.flat[cells.flat]), each))
     elif all(extent := window.extent):
         is_ready = values.shape == extent and not values.requires_grad
-        _deposit(parameter, Piece(window, values if is_ready else values.detach().reshape(extent)))
+        deposit(parameter, Piece(window, values if is_ready else values.detach().reshape(extent)))
     native.run_own_gradient_hooks(parameter)
 
 
@@ -136,7 +141,7 @@ def _index_of(window: Window, shape: tuple[int, ...]) -> tuple[Any, ...]:
     return (*index, *(picked[0] for picked in ranges))
 
 
-def _deposit(parameter: Tensor, piece: Piece) -> None:
+def deposit(parameter: Tensor, piece: Piece) -> None:
     held = parameter.grad
     if held is None or held.is_sparse:
         earlier = [] if held is None else pieces_of(held, eager=True)

@@ -7,7 +7,15 @@ the dict or those tensors, so whatever users do with them works as it does on a 
 """
 
 from optimgr._state.clocks import Clocks, as_grid
-from optimgr._state.conforming import catch_up, check_shape, conform, settle, unparked
+from optimgr._state.conforming import (
+    catch_up,
+    check_shape,
+    check_unclaimed,
+    conform,
+    settle,
+    unparked,
+)
 from optimgr._state.numbers import is_wide, number_in, show, steps_in
-from optimgr._state.param_state import ParamState, Splice
-from optimgr._state.state_store import StateStore
+from optimgr._state.param_state import ParamState, Pending
+from optimgr._state.splice import Splice, Swap
+from optimgr._state.state_store import StateStore, owner_of

@@ -101,11 +101,14 @@ class Clocks:
             return
         self.take_assignments()
         with unless_out_of_memory():
-            (self.by_cell() if self.resting else self).recount(self.entry)
-            self.behind = False
+            has_begun, self.behind = (
+                (self.by_cell() if self.resting else self).recount(self.entry),
+                False,
+            )
         if self.behind:
-            self.on_host().by_cell().recount(self.entry)
-            self.behind = False
+            has_begun, self.behind = self.on_host().by_cell().recount(self.entry), False
+        if not has_begun:
+            show(self.entry, {"step": 0})
         self.attach(self.entry)
 
     def describes(self, entry: Entry) -> bool:

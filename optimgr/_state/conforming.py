@@ -3,6 +3,8 @@
 Users edit `param_groups`, replace `state`, and move or convert a parameter at any time.
 """
 
+import gc
+from collections.abc import Iterable
 from itertools import islice
 
 import numpy as np
@@ -11,8 +13,8 @@ from torch import Tensor
 from optimgr._columns import Ints
 from optimgr._errors import ConflictError, warn
 from optimgr._kernels.layout import require_memory
-from optimgr._state.state_store import StateStore
-from optimgr._table import ParamTable, follow_groups
+from optimgr._state.state_store import StateStore, owner_of
+from optimgr._table import ParamTable, follow_groups, keyed
 
 
 def catch_up(table: ParamTable, store: StateStore, *, settling: bool) -> None:
@@ -72,6 +74,18 @@ def conform(store: StateStore, slots: Ints, tensors: list[Tensor], *, values: bo
             store.convert(int(slots[i]))
         addresses[doubtful] = table.locate(slots[doubtful], [tensors[i] for i in doubtful])
     return addresses
+
+
+def check_unclaimed(table: ParamTable, tensors: Iterable[Tensor]) -> None:
+    """A keyed table tells one manager of its changes, so it cannot have two."""
+    for tensor in keyed.of(tensors):
+        if owner_of(tensor, besides=table):
+            gc.collect()  # That manager may be garbage.
+        if owner_of(tensor, besides=table):
+            raise ConflictError(
+                f"{table.describe(tensor)} is the weight of a KeyedEmbedding that already has a "
+                "manager. Use that one, or call its remove() or unwrap() first."
+            )
 
 
 def unparked(table: ParamTable, slots: Ints, tensors: list[Tensor]) -> Ints:

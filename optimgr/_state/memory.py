@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import filterfalse, islice
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from optimgr._copying import tensors_in
+from optimgr._copying import cloned, tensors_in
 from optimgr._kernels.layout import is_raw
-from optimgr._native.tensors import is_unobserved
+from optimgr._native.tensors import has_aliases, is_unobserved
 from optimgr._optimizers.rule import Entry
+from optimgr._state import capacity
 from optimgr._state.packing import HOW_MANY
 from optimgr._state.state_store import StateStore
+from optimgr._table import keyed
 
 _RECALLS_PER_DROP = 8  # One forgotten loan pins its whole chunk, so who frees much looks at many.
 
@@ -24,10 +27,11 @@ def live_bytes(store: StateStore) -> int:
 
 
 def reserved_bytes(store: StateStore) -> int:
-    """The memory that the state keeps allocated."""
+    """The memory that the state keeps allocated, and all spare rows."""
     apart = filterfalse(_is_in_a_chunk(store), _loose_tensors(store))
     chunks = store.packer.arena.reserved_bytes + store.gatherer.reserved_bytes
-    return chunks + sum(tensor.numel() * tensor.itemsize for tensor in apart)
+    spare = sum(map(capacity.spare_bytes, _roomy(store)))
+    return chunks + spare + sum(tensor.numel() * tensor.itemsize for tensor in apart)
 
 
 def tidy(store: StateStore) -> None:
@@ -46,6 +50,19 @@ def compact(store: StateStore, max_bytes: int | None) -> int:
     if store.table.rule.declared and not store.backends.captured:
         budget = None if max_bytes is None else max_bytes - moved
         moved += store.gatherer.gather(map(store.entry, _gatherable(store)), budget)
+    return moved
+
+
+@torch.inference_mode(False)
+def shrink(store: StateStore, max_bytes: int | None) -> int:
+    """Give up spare rows, one tensor at a time. Returns the bytes moved."""
+    moved = 0
+    for tensor in filter(capacity.spare_bytes, _roomy(store)):
+        is_watched = tensor not in store.roomy and has_aliases(tensor)  # State stays for its views.
+        if not is_watched and (max_bytes is None or moved + tensor.nbytes <= max_bytes):
+            tensor.data, moved = cloned(tensor), moved + tensor.nbytes
+    for each in keyed.among(store.table).values():
+        each.directory.shrink()
     return moved
 
 
@@ -88,6 +105,14 @@ def _loose_tensors(store: StateStore) -> Iterator[Tensor]:
     if scalars := store.table.rule.scalar_keys:
         held = ({key: entry[key] for key in entry if key not in scalars} for entry in held)
     return tensors_in([*store.grids(), *held])
+
+
+def _roomy(store: StateStore) -> Iterator[Tensor]:
+    for tensor in list(store.roomy):
+        yield tensor
+        if slot := store.table.slot_of(tensor):
+            cells = store.table.frozen_cells.get(slot)
+            yield from tensors_in([store.loose.get(tensor), store.grids_of(slot), cells])
 
 
 def _gatherable(store: StateStore) -> Iterator[int]:

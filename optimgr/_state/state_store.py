@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from optimgr._arena import ledger
 from optimgr._columns import Ints, split_by
@@ -33,18 +34,36 @@ from optimgr._table import ParamTable
 
 _PACKED_AT_ONCE = 4096  # Entries are let go batch by batch, so state is never held twice.
 _LONG_ROW = 512  # Elements. Threads share out columns, so shorter rows would not keep two busy.
+_LIVE: "weakref.WeakSet[StateStore]" = weakref.WeakSet()
+
+
+def owner_of(tensor: Tensor, besides: ParamTable | None = None) -> "StateStore | None":
+    """That of a manager which has the tensor, and is in use."""
+    for store in list(_LIVE):
+        table = store.table
+        if (
+            table.slot_of(tensor)
+            and not (table.is_closed or table is besides)
+            and table.optimizer is not None
+        ):
+            return store
+    return None
 
 
 class StateStore:
     def __init__(
         self, table: ParamTable, backends: Backends, guard: Guard, *, auto_compact: bool
     ) -> None:
-        self.table, self.backends, self._guard = table, backends, guard
+        self.table, self.backends, self.guard = table, backends, guard
         self.auto_compact = auto_compact
         self.offloaded: dict[int, tuple[str, ...]] = {}  # By slot, as in `ParamState`.
         self.dropped = 0  # Slots, since `memory.tidy` last ran.
+        self.roomy = (
+            WeakTensorKeyDictionary()
+        )  # Parameters and companions that may have spare rows.
         self._clocks: dict[int, Clocks] = {}
         self._take_over()
+        _LIVE.add(self)
 
     # Taking and giving up `optimizer.state`
 
@@ -58,7 +77,7 @@ class StateStore:
             self._interpose()
 
     def _interpose(self) -> None:
-        self.mapping = StateMapping(self.loose, self._clocks, self.table, self.packer, self._guard)
+        self.mapping = StateMapping(self.loose, self._clocks, self.table, self.packer, self.guard)
         self.table.optimizer.state = self.mapping
 
     def adopt(self) -> None:
@@ -89,11 +108,11 @@ class StateStore:
 
     def take(self, slot: int) -> ParamState:
         """For reading at once."""
-        table, grad = self.table, self.table.tensors[slot].grad
-        covered = None if grad is None else coverage.of(grad)
-        pending = Pending(grad, covered, table.restrictions.get(slot))
-        cells, offloaded = table.frozen_cells.get(slot), self.offloaded.get(slot, ())
-        return ParamState(self.peek(slot), self.clocks(slot), cells, offloaded, pending)
+        cells, offloaded = self.table.frozen_cells.get(slot), self.offloaded.get(slot, ())
+        return ParamState(self.peek(slot), self.clocks(slot), cells, offloaded, self.pending(slot))
+
+    def pending(self, slot: int) -> Pending:
+        return Pending.of(self.table.tensors[slot], self.table.restrictions.get(slot))
 
     def clocks(self, slot: int, *, looking: bool = False) -> Clocks | None:
         """The slot's clocks by cell, if it has any."""
@@ -131,8 +150,11 @@ class StateStore:
 
     def grids(self) -> Iterator[Tensor]:
         """The memory that clocks take."""
-        for _, held in self._all_held():
-            yield from held.grids + (held.resting[1].grids if held.resting else [])
+        return (grid for slot, _ in self._all_held() for grid in self.grids_of(slot))
+
+    def grids_of(self, slot: int) -> list[Tensor]:
+        held = self._held(slot, looking=True)
+        return held.grids + (held.resting[1].grids if held.resting else []) if held else []
 
     def had_uneven_clocks(self, slot: int) -> bool:
         """Whatever has become of its entry since."""
@@ -242,7 +264,7 @@ class StateStore:
 
         With clocks by column, it is a region of one row, and stands for that of each.
         """
-        rule, group, entry = self.table.rule, self.table.options_of(slot), self.entry(slot)
+        rule, group, entry = self.table.rule, self.table.options_of(slot), self.loosened(slot)
         for key, value in entry.items():
             if rule.is_plane(key, value, self.table.tensors[slot].shape):
                 plane = value.movedim(0, -1) if clocks.rows else value
@@ -255,8 +277,20 @@ class StateStore:
         else:
             self.set_clocks(slot, clocks)
 
+    def after_cut(self, slot: int, took_oldest: bool) -> None:
+        """Forget what only the cells that have gone had."""
+        if (cells := self.table.frozen_cells.get(slot)) is not None and not cells.any():
+            self.table.set_frozen_cells(slot, None)
+        if not took_oldest:
+            return
+        if (clocks := self._clocks.get(slot)) is not None and clocks.recount(clocks.entry):
+            clocks.attach(clocks.entry)
+        else:
+            self.drop(slots := np.array([slot]))
+            self.begin(slots)
+
     def put(self, slot: int, state: ParamState) -> None:
-        """For a slot whose state was dropped. Nothing else may hold on to `state`."""
+        """For a slot whose state was dropped, or is this entry. Nothing else may keep `state`."""
         table, tensor = self.table, self.table.tensors[slot]
         if state.entry:
             self.loose[tensor] = state.entry
@@ -265,13 +299,17 @@ class StateStore:
         if state.clocks is not None:
             self.set_clocks(slot, state.clocks)
         table.set_frozen_cells(slot, state.frozen_cells)
-        if (pending := state.pending) is not None:
-            tensor.grad = pending.grad
-            if pending.restrictions is not None:
-                table.restrict(slot, pending.restrictions, instead=True)
-            if pending.covered is not None:
-                coverage.limit(tensor, pending.covered)
-                table.mark_regional([slot])
+        if state.pending is not None:
+            self.put_pending(slot, state.pending)
+
+    def put_pending(self, slot: int, pending: Pending) -> None:
+        table, tensor = self.table, self.table.tensors[slot]
+        tensor.grad = pending.grad
+        if pending.restrictions is not None:
+            table.restrict(slot, pending.restrictions, instead=True)
+        if pending.covered is not None:
+            coverage.limit(tensor, pending.covered)
+            table.mark_regional([slot])
 
     def convert(self, slot: int) -> None:
         """Give state the dtype, device and strides that its parameter has now."""

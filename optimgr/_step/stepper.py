@@ -20,7 +20,7 @@ from optimgr._step.dense import Launch
 from optimgr._step.gradients import Found, Only
 from optimgr._step.overflow import Overflow, Overflowed
 from optimgr._step.regional import Launches
-from optimgr._table import ParamTable, layouts, options as opts
+from optimgr._table import ParamTable, keyed, layouts, options as opts
 
 Closure = Callable[[], Any]
 RegionStep = Callable[[], None]
@@ -117,6 +117,8 @@ class Stepper:
         finally:
             guard.admits = admits
         table.end_restrictions(only)
+        if keyed.LIVE:
+            keyed.note_step(table, only)
         return result
 
     def _look_closer(

@@ -11,7 +11,7 @@ from optimgr._edit import Edit
 from optimgr._errors import InvalidValueError, check_choice
 from optimgr._native.modules import NormLayer, peel
 from optimgr._regions import Index
-from optimgr._table import ParamTable, model as tree, slots_of
+from optimgr._table import ParamTable, keyed, model as tree, slots_of
 from optimgr._verbs import membership, regions, targets
 from optimgr._verbs.placement import GroupRef, Options, Placement
 from optimgr._verbs.targets import Selection, Target
@@ -97,6 +97,12 @@ def reset_state(edit: Edit, table: ParamTable, target: "Target | None") -> None:
     if 0 < len(slots) < len(table):
         table.rule.refuse_if_coupled("reset only some")
     edit.reset(slots)
+
+
+def restart_unattended(edit: Edit, table: ParamTable) -> None:
+    """The optimizer's state is not that of ids which came and went without a manager."""
+    if slots := [slot for slot, each in keyed.among(table).items() if each.meet_manager()]:
+        edit.reset(np.array(slots))
 
 
 def _freeze(edit: Edit, table: ParamTable, slots: Ints, state: str) -> None:

@@ -5,25 +5,53 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from optimgr._columns import split_by
 from optimgr._errors import InvalidValueError
 from optimgr._kernels.layout import Layout
 from optimgr._kernels.routing import Backends
 from optimgr._optimizers.rule import obstacle
+from optimgr._regions import padded
 from optimgr._results import BackendShare, CompactionResult, Stats
-from optimgr._state import StateStore, memory
+from optimgr._state import Clocks, StateStore, check_shape, memory
 from optimgr._table import GroupRecord, ParamTable, model as tree, options as opts
+from optimgr._verbs import targets
 
 _MOST_ROWS = 20
 
 
-def compact(store: StateStore, max_bytes: int | None) -> CompactionResult:
+def compact(store: StateStore, max_bytes: int | None, shrink: bool) -> CompactionResult:
     if max_bytes is not None and not (isinstance(max_bytes, int) and max_bytes >= 0):
         raise InvalidValueError(f"max_bytes must be None or a whole number, not {max_bytes!r}.")
-    before, moved = memory.reserved_bytes(store), memory.compact(store, max_bytes)
+    before, moved = memory.reserved_bytes(store), memory.shrink(store, max_bytes) if shrink else 0
+    if moved:
+        store.backends.outdate_graph("compact")
+    moved += memory.compact(store, None if max_bytes is None else max_bytes - moved)
     return CompactionResult(moved, max(before - memory.reserved_bytes(store), 0))
+
+
+def step_counts(table: ParamTable, store: StateStore, p: Tensor | str) -> Tensor:
+    tensor, slot = _one_managed(table, p)
+    clocks = store.clocks(slot, looking=True) or Clocks.of(store.peek(slot), tensor, table.rule)
+    return padded(clocks.ticks, tensor.ndim).to(tensor.device, torch.int64, copy=True)
+
+
+def frozen_mask(table: ParamTable, p: Tensor | str) -> Tensor:
+    tensor, slot = _one_managed(table, p)
+    is_frozen, cells = bool(table.frozen_now(np.array([slot]))[0]), table.frozen_cells.get(slot)
+    if is_frozen or cells is None:
+        return torch.full([1] * tensor.ndim, is_frozen, device=tensor.device)
+    return padded(cells, tensor.ndim).to(tensor.device, copy=True)
+
+
+def _one_managed(table: ParamTable, p: Tensor | str) -> tuple[Tensor, int]:
+    slots = targets.managed(table, selection := targets.select(table, p))
+    if len(selection.found) != 1:
+        raise InvalidValueError(f"Name one parameter, not {len(selection.found)}.")
+    check_shape(table, slot := int(slots[0]), values=False)
+    return table.tensors[slot], slot
 
 
 def stats(table: ParamTable, store: StateStore) -> Stats:

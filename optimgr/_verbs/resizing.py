@@ -1,33 +1,70 @@
 """`grow`, `prune`, and the state that survives a `replace`."""
 
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from optimgr._edit import Edit, check_writable, resize_in_place, storage
-from optimgr._errors import InvalidTypeError, InvalidValueError, OutOfRangeError, warn
+from optimgr._edit import Edit, InPlace, check_writable, resize_in_place, storage
+from optimgr._errors import (
+    ConflictError,
+    InvalidTypeError,
+    InvalidValueError,
+    OutOfRangeError,
+    warn,
+)
+from optimgr._kernels.layout import is_raw
 from optimgr._native.modules import own_parameters
 from optimgr._regions import positions_along
-from optimgr._state import ParamState, Splice, StateStore, conform
-from optimgr._table import ParamTable, model as tree
+from optimgr._results import PruneResult
+from optimgr._state import ParamState, Splice, StateStore, Swap, conform, owner_of
+from optimgr._table import ParamTable, keyed, model as tree
 from optimgr._verbs import regions, targets
 from optimgr._verbs.targets import Selection, Target
 
-_Splices = dict[int, Splice]  # By slot.
+_Changes = dict[Tensor, Splice | Swap]
+
+
+class Growing(NamedTuple):
+    dim: int
+    state_from: Any
+    reserve: bool
+
+
+class Pruning(NamedTuple):
+    keep: Any
+    dim: int
+    keep_order: bool
+    companions: Any
 
 
 def grow(
-    edit: Edit, table: ParamTable, store: StateStore, p: Any, values: Any, dim: int, state_from: Any
+    edit: Edit, table: ParamTable, store: StateStore, p: Any, values: Any, how: Growing
 ) -> None:
-    selection = targets.select(table, p)
-    slots = targets.managed(table, selection).tolist()
-    if len(selection.found) != 1:
-        raise InvalidValueError(f"grow takes one parameter, not {len(selection.found)}.")
-    (tensor,) = selection.tensors
-    dim, name = checked_dim(table, tensor, dim), lambda: table.describe(tensor)
+    selection, fills = Selection(), {}
+    if values is None and isinstance(p, Mapping):
+        for key, each in p.items():
+            if (tensor := _one(table, key)) in fills:
+                raise InvalidValueError(f"grow was given {table.describe(tensor)} twice.")
+            fills[tensor] = each
+    else:
+        targets.managed(table, selection := targets.select(table, p))
+        if len(selection.found) != 1:
+            raise InvalidValueError(
+                f"grow takes one parameter, not {len(selection.found)}. For several, pass a dict "
+                "from each to its values."
+            )
+        fills[selection.tensors[0]] = values
+    changes: _Changes = {tensor: _growth(table, tensor, fills[tensor], how) for tensor in fills}
+    fills = {tensor: each.to_dense() for tensor, each in fills.items()}
+    _resize(edit, store, selection, changes, fills, in_place=how.reserve)
+
+
+def _growth(table: ParamTable, tensor: Tensor, values: Any, how: Growing) -> Splice:
+    dim, name = checked_dim(table, tensor, how.dim), lambda: table.describe(tensor)
     if not isinstance(values, Tensor) or (values.is_complex() and not tensor.is_complex()):
         raise InvalidTypeError(f"The values to add to {name()} must be a tensor of {tensor.dtype}.")
     if not differ_only_along(values.shape, tensor.shape, dim):
@@ -35,37 +72,74 @@ def grow(
             f"Cannot add values of shape {tuple(values.shape)} to {name()}, of shape "
             f"{tuple(tensor.shape)}: they must agree in every dimension but {dim}."
         )
-    parents = None if state_from is None else positions(table, tensor, dim, state_from)
+    parents = None if how.state_from is None else positions(table, tensor, dim, how.state_from)
     if parents is not None and len(parents) != values.shape[dim]:
         raise InvalidValueError(
             f"state_from picks {len(parents)} slices of {name()} for {values.shape[dim]} new ones."
         )
-    splice = Splice(dim, tensor.shape[dim], added=values.shape[dim], parents=parents)
-    _resize(edit, table, store, selection, {slots[0]: splice}, values.to_dense())
+    return Splice(dim, tensor.shape[dim], added=values.shape[dim], parents=parents)
 
 
 def prune(
-    edit: Edit, table: ParamTable, store: StateStore, target: Target, keep: Any, dim: int
-) -> None:
-    selection = targets.select(table, target)
-    slots, splices, picked = targets.managed(table, selection), {}, {}
-    for slot in slots.tolist():
-        tensor = table.tensors[slot]
-        along = checked_dim(table, tensor, dim)
-        if (size := tensor.shape[along]) not in picked:
-            picked[size] = kept = positions(table, tensor, along, keep)
-            # A count, or a mask of zeros and ones, may have been passed for indices.
-            if isinstance(keep, int | None) or (len(kept) and kept.bincount().max() > 1):
+    edit: Edit, table: ParamTable, store: StateStore, target: Target, how: Pruning
+) -> PruneResult | None:
+    selection, changes, by_size = targets.select(table, target), _Changes(), dict[int, Any]()
+    lone = isinstance(how.companions, Tensor | str) or not isinstance(how.companions, Iterable)
+    companions = [_one(table, each) for each in ([how.companions] if lone else how.companions)]
+    for tensor in (*table.tensors_at(targets.managed(table, selection)), *companions):
+        along = checked_dim(table, tensor, how.dim)
+        if (size := tensor.shape[along]) not in by_size:
+            if by_size and (not how.keep_order or any(tensor is each for each in companions)):
                 raise InvalidValueError(
-                    f"To prune {table.describe(tensor)}, keep must be a boolean mask or distinct "
-                    "indices. To copy slices, call grow() with state_from."
+                    f"Cannot prune {table.describe(tensor)}, which has {size} slices, together "
+                    f"with tensors that have {next(iter(by_size))}. Prune it in a call of its own."
                 )
-        splices[slot] = Splice(along, size, kept=picked[size])
-    owners = _resize(edit, table, store, selection, splices, 0)
-    statistics = {buffer for layer in owners for buffer in layer.buffers(False)}
-    if skipped := [p for p in selection.tensors if not (table.slot_of(p) or p in statistics)]:
+            by_size[size] = _cut(table, tensor, along, how)
+        changes[tensor] = attrs.evolve(by_size[size], dim=along)
+    owners = _resize(edit, store, selection, changes, {}, in_place=not how.keep_order)
+    followed = {*changes, *(buffer for layer in owners for buffer in layer.buffers(False))}
+    if skipped := [p for p in selection.tensors if p not in followed]:
         left = f"prune() left {', '.join(map(table.describe, skipped[:5]))} as it was"
-        edit.then(warn, f"{left}, since it is not managed. Cut it yourself, or add() it first.")
+        edit.then(
+            warn,
+            f"{left}, since it is not managed. List it among the companions, or add() it first.",
+        )
+    if how.keep_order:
+        return None
+    cut = next(iter(by_size.values()), None) or Swap.removing(
+        torch.zeros(0, dtype=torch.int64), 0, 0
+    )
+    return PruneResult(cut.sources, cut.destinations)
+
+
+def _cut(table: ParamTable, tensor: Tensor, dim: int, how: Pruning) -> Splice | Swap:
+    keep, size = how.keep, tensor.shape[dim]
+    is_mask = isinstance(keep, Tensor) and keep.dtype is torch.bool and keep.shape == (size,)
+    if how.keep_order or not is_mask:
+        kept = positions(table, tensor, dim, keep)
+        keep = torch.zeros(size, dtype=torch.bool, device=kept.device).index_fill_(0, kept, True)
+        # A count, or a mask of zeros and ones, may have been passed for indices.
+        if isinstance(how.keep, int | None) or keep.count_nonzero() < len(kept):
+            raise InvalidValueError(
+                f"To prune {table.describe(tensor)}, keep must be a boolean mask or distinct "
+                "indices. To copy slices, call grow() with state_from."
+            )
+        if how.keep_order:
+            return Splice(dim, size, kept=kept)
+    return Swap.removing((~keep).nonzero().flatten().to(tensor.device), dim, size)
+
+
+def _one(table: ParamTable, key: Any) -> Tensor:
+    """A tensor, or the parameter or buffer that a string names."""
+    if isinstance(key, Tensor):
+        return key
+    if not isinstance(key, str):
+        raise InvalidTypeError(f"Expected a tensor or its name, not {type(key).__name__}.")
+    if (buffer := dict(tree.buffers(table.model)).get(key)) is not None:
+        return buffer
+    if len(found := targets.select(table, key).tensors) != 1:
+        raise InvalidValueError(f"{key!r} names {len(found)} tensors. Name each by itself.")
+    return found[0]
 
 
 def checked_dim(table: ParamTable, tensor: Tensor, dim: int) -> int:
@@ -89,36 +163,66 @@ def positions(table: ParamTable, tensor: Tensor, dim: int, index: Any) -> Tensor
 
 def to_splice(table: ParamTable, store: StateStore, slot: int, splice: Splice) -> ParamState:
     """The slot's state, if its optimizer allows for the splice."""
-    tensor, fresh = table.tensors[slot], splice.added > 0 and splice.parents is None
-    regions.check_supported(table, tensor, splice.dim + 1 if fresh else 0)
-    conform(store, np.array([slot]), [tensor], values=False)
+    _check(store, table.tensors[slot], splice)
     return store.take(slot)
+
+
+def _check(store: StateStore, tensor: Tensor, change: Splice | Swap) -> None:
+    table, cause = store.table, None
+    if keyed.of([tensor]):
+        cause = "its rows belong to the ids of a KeyedEmbedding. Call that one's put() or remove()"
+    elif slot := table.slot_of(tensor):
+        fresh = isinstance(change, Splice) and change.added > 0 and change.parents is None
+        regions.check_supported(table, tensor, change.dim + 1 if fresh else 0)
+        conform(store, np.array([slot]), [tensor], values=False)
+    elif owner_of(tensor):
+        cause = "another manager has it. Resize it through that one"
+    elif not (is_raw(tensor) and tensor.is_leaf):
+        cause = "a companion must be a plain dense tensor, outside any graph. Pass a detached one"
+    if cause:
+        raise ConflictError(f"Cannot resize {table.describe(tensor)}: {cause}.")
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def _resize(
-    edit: Edit, table: ParamTable, store: StateStore, named: Selection, splices: _Splices, fill: Any
+    edit: Edit,
+    store: StateStore,
+    named: Selection,
+    changes: _Changes,
+    fills: dict[Tensor, Tensor],
+    *,
+    in_place: bool,
 ) -> list[nn.Module]:
     """Returns the layers that follow."""
-    for slot, splice in splices.items():
-        check_writable(tensor := table.tensors[slot], table.describe, resizing=True)
-        before, values = to_splice(table, store, slot, splice), splice.apply(tensor, fill)
-        state = before.spliced(splice, tensor, table.options_of(slot), table.rule)
-        pending = before.pending and before.pending.spliced(splice, tensor, values)
-        edit.put(slot, attrs.evolve(state, pending=pending), values)
-    for layer, splice in (owners := _owners(table, named, splices)).items():
-        for buffer, values in storage.spliced_statistics(layer, splice):
-            check_writable(buffer, table.describe, resizing=True)
-            edit.then(resize_in_place, buffer, values)
+    table, rows = store.table, InPlace(edit.then)
+    for tensor, change in changes.items():
+        check_writable(tensor, table.describe, resizing=True)
+        _check(store, tensor, change)
+    for layer, change in (owners := _owners(table, named, changes)).items():
+        for buffer, values in storage.spliced_statistics(layer, change):
+            if buffer not in changes:
+                check_writable(buffer, table.describe, resizing=True)
+                edit.then(resize_in_place, buffer, values)
+    for tensor, change in changes.items():
+        slot, fill = table.slot_of(tensor), fills.get(tensor, 0)
+        if in_place and not slot and rows.resize(tensor, change, fill):
+            store.roomy[tensor] = None
+        elif not slot:
+            edit.then(resize_in_place, tensor, change.as_splice().apply(tensor, fill))
+        elif not (in_place and rows.resize_managed(store, slot, change, fill)):
+            edit.splice(slot, change.as_splice(), fill)
+    for layer, change in owners.items():
         edit.then(storage.refit, layer)
-        edit.then(storage.move_padding, layer, splice)
+        edit.then(storage.move_padding, layer, change)
     return list(owners)
 
 
-def _owners(table: ParamTable, selection: Selection, splices: _Splices) -> dict[nn.Module, Splice]:
+def _owners(
+    table: ParamTable, named: Selection, changes: _Changes
+) -> dict[nn.Module, Splice | Swap]:
     """The layers whose weight is being resized. A layer goes by its weight, never by its bias."""
-    roots = (table.model, *(module for module, _ in selection.modules))
+    roots = (table.model, *(module for module, _ in named.modules))
     layers = (layer for root in roots for _, layer in tree.modules(root))
-    slots = {layer: table.slot_of(own_parameters(layer).get("weight")) for layer in layers}
-    return {layer: splices[slot] for layer, slot in slots.items() if slot in splices}
+    weights = {layer: own_parameters(layer).get("weight") for layer in layers}
+    return {layer: changes[each] for layer, each in weights.items() if each in changes}

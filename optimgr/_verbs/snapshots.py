@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -12,9 +11,9 @@ from optimgr._edit import Edit, check_writable
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError
 from optimgr._formats import SNAPSHOT
 from optimgr._kernels.layout import Facts, Layout
-from optimgr._optimizers.rule import Entry
+from optimgr._optimizers.rule import Entry, Rule
 from optimgr._state import Clocks, ParamState, StateStore, check_shape, conform, entries
-from optimgr._table import ParamTable, own_options
+from optimgr._table import ParamTable, keyed, own_options
 from optimgr._verbs import targets
 from optimgr._verbs.targets import Target
 
@@ -30,6 +29,7 @@ class _Saved(NamedTuple):
     state: tuple[Entry, tuple[Tensor, dict[str, Tensor]] | None] | None  # With its clocks.
     devices: dict[str, torch.device]  # Where the tensors of the state were.
     group: dict[str, Any] | None  # The options of its group, if all of that was saved with state.
+    ids: dict[str, Tensor] | None = None  # The directory of a keyed table.
 
 
 class Snapshot:
@@ -67,7 +67,7 @@ def take(
         table.rule.refuse_if_coupled("save the state of only some")
     whole = table.whole_groups(slots) if store and not table.rule.stock else []
     groups = {r: mapped(_copied, own_options(table.optimizer.defaults, r.options)) for r in whole}
-    saved = []
+    saved, tables = [], keyed.among(table)
     for slot, tensor in zip(slots.tolist(), table.tensors_at(slots), strict=True):
         check_shape(table, slot, values=True)
         entry = store.peek(slot) if store else {}
@@ -75,7 +75,8 @@ def take(
         devices = {key: value.device for key, value in entry.items() if isinstance(value, Tensor)}
         state = cloned(store and (entry, clocks and (clocks.ticks, clocks.scalars)), device)
         layout, group = table.layout_of(slot)[:], groups.get(table.record_of(slot))
-        saved.append(_Saved(tensor, layout, cloned(tensor, device), state, devices, group))
+        ids = tables[slot].directory.saved() if slot in tables else None
+        saved.append(_Saved(tensor, layout, cloned(tensor, device), state, devices, group, ids))
     modules = targets.covered_modules(table.model, selection)
     buffers = ((module, *pair) for module in modules for pair in module.named_buffers("", False))
     return Snapshot(saved, [(module, name, cloned(held, device)) for module, name, held in buffers])
@@ -90,7 +91,13 @@ def restore(edit: Edit, table: ParamTable, store: StateStore, snapshot: Snapshot
     everything = targets.Selection({id(item.tensor): item.tensor for item in snapshot._saved})
     slots = targets.managed(table, everything)
     saved = {slot: item for item in snapshot._saved if (slot := table.slot_of(item.tensor))}
-    for item in saved.values():
+    rekeyed = {}
+    for slot, each in keyed.among(table).items():
+        if slot in saved and (ids := saved[slot].ids) is not None:
+            edit.then(each.directory.become, each.directory.following(ids))
+            if not each.directory.is_same(ids):
+                rekeyed[slot] = each.directory.rows_of(ids)
+    for item in (item for slot, item in saved.items() if slot not in rekeyed):
         if item.tensor.shape != item.values.shape:
             raise _no_longer_fits(table.describe(item.tensor), item.values, item.tensor)
         check_writable(item.tensor, table.describe, resizing=False)
@@ -104,17 +111,36 @@ def restore(edit: Edit, table: ParamTable, store: StateStore, snapshot: Snapshot
         edit.then(_write, buffer, values)
     conform(store, slots, table.tensors_at(slots), values=False)
     for slot, item in saved.items():
-        if item.state is not None:
-            entry, grids = cloned(item.state, (was := Layout(*item.layout)).device)
-            for key in (key for key in item.devices if not entry[key].ndim):
-                entry[key] = entry[key].to(item.devices[key])
-            state = ParamState(entry, grids and Clocks(*grids), table.frozen_cells.get(slot))
-            state = state.moved(was, Layout.of(item.tensor), table.rule)
-            away = entries.on_host(state.entry) if slot in store.offloaded else {}
-            edit.put(slot, attrs.evolve(state, entry=state.entry | away, offloaded=tuple(away)))
+        if item.state is None and slot not in rekeyed:
+            continue
+        rows, cells = None, table.frozen_cells.get(slot)
+        if slot in rekeyed:
+            rows = cloned(item.values, item.tensor.device).to(item.tensor.dtype)
+            cells = _by_id(cells, rekeyed[slot])
+        state = _state_in(item, Layout.of(item.tensor if rows is None else rows), table.rule)
+        away = entries.on_host(state.entry) if slot in store.offloaded else {}
+        edit.put(slot, ParamState(state.entry | away, state.clocks, cells, tuple(away)), rows)
     for record in table.whole_groups(slots) if table.groups.state_keys else ():
         if record.params and (options := saved[table.slot_of(record.params[0])].group):
             edit.put_group_state(record, options)
+
+
+def _state_in(item: _Saved, now: Layout, rule: Rule) -> ParamState:
+    """A copy, for the parameter as it will be."""
+    if item.state is None:
+        return ParamState()
+    entry, grids = cloned(item.state, (was := Layout(*item.layout)).device)
+    for key in (key for key in item.devices if not entry[key].ndim):
+        entry[key] = entry[key].to(item.devices[key])
+    return ParamState(entry, grids and Clocks(*grids)).moved(was, now, rule)
+
+
+def _by_id(cells: Tensor | None, rows: Tensor) -> Tensor | None:
+    """What is frozen in these present rows. Row -1 is of an id that has left, and is not."""
+    if cells is None or not cells.ndim:
+        return cells
+    cells = torch.cat([cells, torch.zeros_like(cells[:1])])[rows]
+    return cells if cells.any() else None
 
 
 def _copied(_: object, value: Any) -> Any:

@@ -14,7 +14,7 @@ from tests.operations.support import ROOT
     [
         "autoencoder_detached.py",
         "growing_tree.py --nodes 5000",
-        "growing_tree.py --nodes 1",
+        "growing_tree.py --nodes 320",
         "retrain_from_snapshot.py",
         "swap_lstm.py",
     ],

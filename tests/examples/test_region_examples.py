@@ -15,6 +15,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("ptychography", "--size 128", "saved ptychography.png"),
         ("new_tokens", "--steps 4", "bit for bit"),
         ("gaussian_image", "--size 24 --rounds 5", "PSNR"),
+        ("word_vectors", "--words 12000 --rows 600 --rates 0.03", "held-out loss"),
     ],
 )
 def test_example(name, arguments, last_words, tmp_path, monkeypatch, capsys):

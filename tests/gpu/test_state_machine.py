@@ -7,6 +7,7 @@ pytest.importorskip("hypothesis")
 from hypothesis import strategies as st
 from hypothesis.stateful import invariant, rule
 
+from tests.keyed.test_state_machine import Keyed
 from tests.regions.elementwise import OPTIMIZERS
 from tests.test_state_machine import Training, run
 
@@ -41,3 +42,8 @@ class Travelling(Training):
 )
 def test_any_sequence_of_verbs(name, backend, options, monkeypatch):
     run(lambda: Travelling(name, backend, **options), monkeypatch, share=1 / 3)
+
+
+@pytest.mark.parametrize("name", ["Adam", "ASGD"])
+def test_any_sequence_of_calls_of_a_keyed_table(name, monkeypatch):
+    run(lambda: Keyed(name, "auto", "cuda"), monkeypatch, share=0.25)

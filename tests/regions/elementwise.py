@@ -100,6 +100,8 @@ class Elementwise:
         for key in {key for each in states for key in each} - set(SCALARS):
             expected = torch.cat([each[key] for each in states if each])
             assert_same(state[key].cpu().to_dense().flatten()[started], expected, exact=exact)
+        counts = [int(each.get("step", bool(each))) for each in states]
+        assert manager.step_counts(param).expand(param.shape).flatten().tolist() == counts
         steps = [float(each["step"]) for each in states if "step" in each]
         if states:
             assert float(state.get("step", 0)) == max(steps, default=0)

@@ -1,6 +1,7 @@
 """The released names and signatures. A line may be added to `names.txt`, and none taken away."""
 
 import inspect
+import re
 from pathlib import Path
 
 import attrs
@@ -30,13 +31,30 @@ def offered():
         for name, member in vars(cls).items():
             if name in dunders or not name.startswith("_"):
                 yield spelt(f"{cls.__name__}.{name}", member)
+    for name in ["__init__", "forward", "put", "remove", "ids", "rows", "__len__", "__contains__"]:
+        yield spelt(f"KeyedEmbedding.{name}", getattr(optimgr.KeyedEmbedding, name))
+    moved = manager.prune(manager.groups[0], [0], keep_order=False)
     loaded, stats = manager.load_state_dict(manager.state_dict()), manager.stats()
-    for result in stats, stats.backends[0], loaded, manager.sync(), manager.compact():
+    for result in stats, stats.backends[0], loaded, manager.sync(), manager.compact(), moved:
         yield f"{type(result).__name__}: {', '.join(attrs.fields_dict(type(result)))}"
 
 
+def extends(new, old):
+    """Whether a signature has only gained keywords and defaults."""
+    ours, theirs = (re.findall(r"[^(), ]+", line) for line in (new, old))
+    pairs = zip(ours, theirs, strict=False)
+    is_kept = all(a == b or ("=" not in b and a.startswith(f"{b}=")) for a, b in pairs)
+    return (
+        is_kept
+        and len(ours) >= len(theirs)
+        and all("=" in a or a == "*" for a in ours[len(theirs) :])
+    )
+
+
 def test_the_public_names_and_signatures_are_those_pinned():
-    assert sorted(offered()) == PINNED.read_text().splitlines()
+    lines, pinned = set(offered()), set(PINNED.read_text().splitlines())
+    assert lines - pinned == set()
+    assert [old for old in pinned - lines if not any(extends(new, old) for new in lines)] == []
 
 
 def test_the_command_keeps_its_flags(capsys):

@@ -21,6 +21,7 @@ from optimgr._errors import ConflictError
 from optimgr._native import reducer
 from optimgr._native.tensors import never_compiled, run_own_gradient_hooks
 from optimgr._regions import parts
+from optimgr._table import keyed
 
 _PASS = reducer.BEFORE_FORWARD, reducer.AFTER_FORWARD
 _PARTS_EVERYWHERE = (
@@ -100,6 +101,12 @@ class Replica:
             self._ask_for_parts = True
             self._averager.watch(tensor)
 
+    def shares(self, tensor: Tensor) -> bool:
+        return tensor in self._shapes and torch.distributed.is_initialized()
+
+    def gather(self, note: Any, tensors: list[Tensor]) -> list[tuple[Any, list[Tensor]]]:
+        return averaging.gather(self.ddp.process_group, self.ddp.device, note, tensors)
+
     def before_step(self) -> None:
         if (tensor := self._averager.end_step()) is not None:
             raise ConflictError(
@@ -107,6 +114,7 @@ class Replica:
                 "the last forward and backward pass before a step outside no_sync()."
             )
         self._accumulating = False
+        self._merge_ids()
 
     def before_own_backward(self, loss: Tensor) -> None:
         """For a caller that runs backward inside the forward pass, and has armed the reducer."""
@@ -142,11 +150,16 @@ class Replica:
     def _after_backward(self) -> None:
         apart, self._accumulating = self._averager.tensors, False
         self._catch_up()  # Parts can be trained with no forward pass of the wrapper.
+        self._merge_ids()
         apart = list(dict.fromkeys([*apart, *self._averager.tensors]))
         self._averager.average([tensor for tensor in apart if tensor.requires_grad])
         for tensor in self._reduced if reducer.fills_unused(self.ddp) else ():
             if tensor.grad is not None:
                 run_own_gradient_hooks(tensor)
+
+    def _merge_ids(self) -> None:
+        for each in keyed.of(filter(self.shares, self._present.values())).values():
+            each.merge_ranks()
 
     def _check_announced(self, tensor: Tensor) -> None:
         if tensor in self._reduced:

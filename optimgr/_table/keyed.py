@@ -1,0 +1,68 @@
+"""What a manager knows of the keyed tables, whose weights it may have."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+from weakref import WeakSet
+
+from torch import Tensor
+
+from optimgr._table.table import ParamTable
+
+
+class Directory(Protocol):
+    """Which id has which row, and how each was used."""
+
+    def digest(self) -> str:
+        """Of the ids, in the order of their rows."""
+
+    def saved(self) -> dict[str, Tensor]:
+        """A copy, on the host."""
+
+    def is_same(self, saved: Mapping[str, Tensor]) -> bool:
+        """Whether that has the same ids in the same rows."""
+
+    def following(self, saved: Mapping[str, Tensor]) -> Any:
+        """What `become` takes, so that it cannot fail."""
+
+    def become(self, other: Any) -> None: ...
+
+    def rows_of(self, saved: Mapping[str, Tensor]) -> Tensor:
+        """The present row of each id that was saved, or -1."""
+
+    def unpin(self) -> None: ...
+
+    def shrink(self) -> None: ...
+
+
+class Keyed(Protocol):
+    @property
+    def weight(self) -> Tensor: ...
+
+    @property
+    def directory(self) -> Directory: ...
+
+    def meet_manager(self) -> bool:
+        """Says whether ids came or went while it had none."""
+
+    def merge_ranks(self) -> None:
+        """Admit what any rank has looked up. Every rank calls it."""
+
+
+LIVE: WeakSet[Keyed] = WeakSet()
+
+
+def of(tensors: Iterable[Tensor]) -> dict[Tensor, Keyed]:
+    """Those that are weights of keyed tables, in the order given."""
+    if not (tables := {id(each.weight): each for each in LIVE} if LIVE else None):
+        return {}
+    return {tensor: tables[id(tensor)] for tensor in tensors if id(tensor) in tables}
+
+
+def among(table: ParamTable) -> dict[int, Keyed]:
+    """By slot."""
+    return {slot: each for each in LIVE if (slot := table.slot_of(each.weight))}
+
+
+def note_step(table: ParamTable, only: list[Tensor] | None) -> None:
+    for each in (among(table) if only is None else of(only)).values():
+        each.directory.unpin()
