@@ -77,22 +77,28 @@ def arriving(rows: int) -> Callable[[], Tensor]:
     return lambda: torch.cat([skewed(rows)[NEW:], next(firsts) + torch.arange(NEW)])
 
 
+def rounds_to_move(rows: int) -> int:
+    """Enough to use up the spare rows once."""
+    return rows // 4 // NEW + 20
+
+
 def growing_table(rows: int) -> Iterator[str]:
     weight, values = nn.Parameter(torch.randn(rows, WIDTH)), torch.randn(NEW, WIDTH)
     train = iteration(
         lambda at: part(weight)[at], manager := OptimizerManager(optim.Adam([weight]))
     )
     calls = {"ours": lambda at: (manager.grow(weight, values, reserve=True), train(at))}
-    ours, peer = means(calls | {"peer": sparse_adam(rows)}, lambda: skewed(rows), rows // 3 // NEW)
+    ours, peer = means(
+        calls | {"peer": sparse_adam(rows)}, lambda: skewed(rows), rounds_to_move(rows)
+    )
     yield f"growing table: {ours * 1e3:.2f} ms, {peer / ours:.2f}x SparseAdam"
 
 
 def keyed_table(rows: int) -> Iterator[str]:
-    for name, options in ("growing", {}), ("evicting", {"max_rows": rows}):
+    cases = ("growing", {}, rounds_to_move(rows)), ("evicting", {"max_rows": rows}, 1000)
+    for name, options, rounds in cases:
         call, table = keyed(rows, **options)
-        ours, peer = means(
-            {"ours": call, "peer": sparse_adam(rows)}, arriving(rows), rows // 3 // NEW
-        )
+        ours, peer = means({"ours": call, "peer": sparse_adam(rows)}, arriving(rows), rounds)
         size = f"{table.directory.nbytes / len(table):.0f} bytes for each id"
         yield f"keyed, {name}: {ours * 1e3:.2f} ms, {peer / ours:.2f}x SparseAdam, {size}"
 

@@ -23,8 +23,8 @@ Fill = Tensor | complex
 class InPlace:
     """For the tensors of one edit. A method says False if its tensor must be copied instead."""
 
-    def __init__(self, then: Then) -> None:
-        self._then = then
+    def __init__(self, then: Then, most_rows: int | None = None) -> None:
+        self._then, self._most = then, most_rows
         self._scratch: dict[torch.device, Tensor] = {}  # For the rows that move, of any one tensor.
 
     def resize(self, tensor: Tensor, change: Splice | Swap, fill: Fill) -> bool:
@@ -51,7 +51,7 @@ class InPlace:
         for key in keys:
             if other_holders(entry, key):
                 require_memory(entry[key])
-                entry[key] = capacity.rehomed(entry[key], _rows_after(change))
+                entry[key] = capacity.rehomed(entry[key], _rows_after(change), self._most)
             fresh = rule.fresh_value(key, table.options_of(slot), entry[key].dtype)
             planes[key] = self._resized(entry[key], change, fresh, inherit=True)
         clocks, cells = self._clocks(store, slot, change), table.frozen_cells.get(slot)
@@ -93,7 +93,7 @@ class InPlace:
         """What `tensor` will be, over its memory. Until the edit is applied, it is as it was."""
         if not capacity.has_room(tensor, rows := _rows_after(change)):
             require_memory(tensor)
-            tensor.data = capacity.rehomed(tensor, rows)
+            tensor.data = capacity.rehomed(tensor, rows, self._most)
         result = capacity.with_rows(tensor, rows)
         if isinstance(change, Splice):
             change.fill_tail(result[change.size :], tensor, fill, inherit=inherit)
@@ -119,4 +119,6 @@ def _rows_after(change: Splice | Swap) -> int:
 def _takes_the_oldest(store: StateStore, slot: int, cut: Swap) -> bool:
     if (clocks := store.clocks(slot)) is None or not len(cut.removed):
         return not cut.survivors
-    return int(clocks.ticks[cut.removed].max()) >= steps_in(store.entry(slot))
+    return int(clocks.ticks[cut.removed.to(clocks.ticks.device)].max()) >= steps_in(
+        store.entry(slot)
+    )

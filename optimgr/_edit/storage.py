@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from optimgr._errors import ConflictError, warn
 from optimgr._kernels.layout import require_memory
 from optimgr._native.modules import NormLayer
+from optimgr._native.tensors import may_be_in_a_graph
 from optimgr._state import Splice, Swap
 
 _TRANSPOSED = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
@@ -23,7 +24,7 @@ def resize_in_place(tensor: Tensor, values: Tensor) -> None:
     """
     tensor.grad = None
     with torch.inference_mode(False):
-        if tensor.requires_grad:
+        if tensor.requires_grad and may_be_in_a_graph(tensor):
             # Graphs made so far end in this node; later ones get a new one. It would broadcast
             # the gradient of a single row over all, and misplace that of reordered rows.
             torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse)

@@ -38,8 +38,9 @@ def look_up(
     """Their rows, pinned. `values` are the first ones of the unseen ids, in rising order of id."""
     rows = table.directory.find(ids)
     if len(absent := (rows < 0).nonzero()[0]):
-        new = np.unique(ids[absent])
-        leaving = _choose(weights, table, len(new), rows[rows >= 0])
+        unseen = np.sort(ids[absent])
+        new = unseen[np.append(True, unseen[1:] != unseen[:-1])]  # np.unique takes thrice as long.
+        leaving = _choose(weights, table, len(new), rows)
         _admit(weights, table, new, first_values(table, new) if values is None else values, leaving)
         rows[absent] = table.directory.find(ids[absent])
     table.directory.touch(rows)
@@ -69,11 +70,11 @@ def remove(weights: Weights, table: "KeyedEmbedding", ids: Ints) -> None:
         there = (
             sent(each, table.weight.device) for each in (cut.removed, cut.sources, cut.destinations)
         )
-        weights.resize(Swap(0, len(table), *there), 0, done)
+        weights.resize(Swap(0, len(table), *there), 0, None, done)
 
 
 def _choose(weights: Weights, table: "KeyedEmbedding", count: int, spared: Ints) -> Ints:
-    """The rows that must be given up for so many newcomers."""
+    """The rows that must be given up for so many newcomers. -1 among `spared` is no row."""
     table.prepare(weights)
     if table.max_rows is None or (lacking := len(table) + count - table.max_rows) <= 0:
         return spared[:0]
@@ -84,7 +85,7 @@ def _choose(weights: Weights, table: "KeyedEmbedding", count: int, spared: Ints)
         )
     if len(found) == lacking:
         return found
-    if (distinct := count + len(np.unique(spared))) > table.max_rows:
+    if (distinct := count + len(np.unique(spared[spared >= 0]))) > table.max_rows:
         cause, fix = f"this call has {distinct:,} distinct ids", "use smaller batches"
     elif table.evict is None:
         cause, fix = "evict=None lets none leave", "call remove()"
@@ -106,7 +107,9 @@ def _admit(
     if appended:
         directory.reserve(directory.size + appended, table.max_rows)
         done = partial(directory.append, ids[:appended])
-        weights.resize(Splice(0, directory.size, added=appended), values[:appended], done)
+        weights.resize(
+            Splice(0, directory.size, added=appended), values[:appended], table.max_rows, done
+        )
     if len(leaving):
         done = partial(directory.replace, leaving, ids[appended:], least_used=True)
         weights.overwrite(leaving, values[appended:], done)

@@ -50,7 +50,8 @@ def ids(given: Any, device: torch.device) -> Tensor:
             "them as int64 from the start."
         )
     order = torch.contiguous_format
-    return given.to_dense().to("cpu", torch.int64, copy=True, memory_format=order)  # type: ignore[no-any-return]
+    given = given if given.layout is torch.strided else given.to_dense()
+    return given.to("cpu", torch.int64, copy=True, memory_format=order)  # type: ignore[no-any-return]
 
 
 def values(given: Any, shape: tuple[int, ...], what: str) -> Tensor:

@@ -26,7 +26,7 @@ from optimgr._formats import KEYED
 from optimgr._kernels.devices import sent
 from optimgr._keyed import admission, checks, lookups, ranks
 from optimgr._keyed.directory import KEYS, Directory
-from optimgr._keyed.weights import Weights, on_device
+from optimgr._keyed.weights import T, Weights, on_device
 from optimgr._native.tensors import never_compiled
 from optimgr._regions.parts import announce
 from optimgr._state import owner_of
@@ -95,10 +95,10 @@ class KeyedEmbedding(nn.Module):
         An unseen id is admitted. In eval mode, without grad or while `weight` is frozen, it reads
         as its first value, and nothing changes.
         """
-        given, weights = self._begin(ids)
+        given = checks.ids(ids, self.weight.device)
         checks.bags(self, given.shape, offsets, per_sample_weights)
         trains = self.training and torch.is_grad_enabled() and self.weight.requires_grad
-        values = weights.run(trains, self._look_up, given.view(-1).numpy(), trains)
+        values = self._run(trains, self._look_up, given.view(-1).numpy(), trains)
         if self.mode is None:
             return values.view(*given.shape, self.embedding_dim)
         places = torch.arange(len(values), device=values.device).view(given.shape)
@@ -109,7 +109,7 @@ class KeyedEmbedding(nn.Module):
     @never_compiled
     def put(self, ids: Any, values: Tensor) -> None:
         """Admit or overwrite ids, with fresh state and no pending gradient. Others may leave."""
-        given, weights = self._begin(ids)
+        given = checks.ids(ids, self.weight.device)
         values = checks.values(values, (*given.shape, self.embedding_dim), "put takes")
         values = sent(values.reshape(-1, self.embedding_dim), self.weight.device, self.weight.dtype)
         distinct, counts = np.unique(flat := given.view(-1).numpy(), return_counts=True)
@@ -118,14 +118,14 @@ class KeyedEmbedding(nn.Module):
                 f"put was given the id {distinct[counts.argmax()]} more than once."
             )
         self._agree("put", given, values)
-        weights.run(True, admission.put, self, flat, values)
+        self._run(True, admission.put, self, flat, values)
 
     @never_compiled
     def remove(self, ids: Any) -> None:
         """Forget ids with their state and pending gradient. Unknown ones are skipped."""
-        given, weights = self._begin(ids)
+        given = checks.ids(ids, self.weight.device)
         self._agree("remove", given.unique())
-        weights.run(True, admission.remove, self, given.view(-1).numpy())
+        self._run(True, admission.remove, self, given.view(-1).numpy())
 
     def ids(self) -> Tensor:
         """All that it holds, in the order of their rows."""
@@ -134,8 +134,7 @@ class KeyedEmbedding(nn.Module):
 
     def rows(self, ids: Any) -> Tensor:
         """Their present rows, for `index=`. Those stay the same until `remove` or a load."""
-        given, weights = self._begin(ids)
-        rows = weights.run(False, lambda _: self.directory.find(given.view(-1).numpy()))
+        rows = self._find(given := checks.ids(ids, self.weight.device))
         if len(unknown := given.view(-1).numpy()[rows < 0]):
             raise UnknownNameError(f"The id {unknown[0]} has no row. Look it up or put() it first.")
         return sent(torch.from_numpy(rows), self.weight.device).view(given.shape)
@@ -147,10 +146,7 @@ class KeyedEmbedding(nn.Module):
         given = checks.ids(key, key.device if isinstance(key, Tensor) else self.weight.device)
         if given.numel() != 1:
             raise InvalidValueError(f"`in` takes one id, not {given.numel()}.")
-        return bool(
-            Weights(self.weight).run(False, lambda _: self.directory.find(given.view(1).numpy()))[0]
-            >= 0
-        )
+        return bool(self._find(given)[0] >= 0)
 
     def extra_repr(self) -> str:
         options = {
@@ -237,11 +233,17 @@ class KeyedEmbedding(nn.Module):
         self._notes = ranks.Notes()
         self._watch: weakref.finalize[Any, Any] | None = None
         announce(self.weight)
-        keyed.LIVE.add(self)
+        keyed.LIVE[id(self)] = self
 
-    def _begin(self, ids: Any) -> tuple[Tensor, Weights]:
-        checks.weight(weight := self.weight, len(self), self.embedding_dim)
-        return checks.ids(ids, weight.device), Weights(weight)
+    def _run(self, changes: bool, act: Callable[..., T], *args: Any) -> T:
+        def checked(weights: Weights) -> T:
+            checks.weight(weights.weight, len(self), self.embedding_dim)
+            return act(weights, *args)
+
+        return Weights(self.weight).run(changes, checked)
+
+    def _find(self, ids: Tensor) -> Ints:
+        return self._run(False, lambda _: self.directory.find(ids.view(-1).numpy()))
 
     def _look_up(self, weights: Weights, ids: Ints, trains: bool) -> Tensor:
         directory = self.directory

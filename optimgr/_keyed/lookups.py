@@ -49,6 +49,7 @@ class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, table: "KeyedEmbedding", found: Found) -> Tensor:
         ctx.table, ctx.found, ctx.version = table, found._replace(absent=None), version_of(weight)
+        ctx.has_absent = found.absent is not None
         if found.absent is None:
             return reference.gathered(weight, on_device(found.rows, weight.device))
         if not len(weight):
@@ -64,8 +65,10 @@ class _Read(torch.autograd.Function):
         table, (ids, rows, era, _, is_unshared), weight = ctx.table, ctx.found, ctx.table.weight
         if not weight.requires_grad:
             return None, None, None
-        values, known = lazy_copy(gradient.detach().to_dense()), rows >= 0
-        if not (is_unshared or known.all()):
+        if gradient.requires_grad or gradient.layout is not torch.strided:
+            gradient = gradient.detach().to_dense()
+        values, known = lazy_copy(gradient), rows >= 0
+        if ctx.has_absent and not is_unshared:
             values = values.index_select(0, on_device(np.flatnonzero(known), values.device))
             ids, rows, known = ids[known], rows[known], known[known]
         if era != table.directory.era:

@@ -65,13 +65,15 @@ class Weights:
             check_supported(store.table, self.weight, 1)
             conform(store, np.array([slot]), [self.weight], values=True)
 
-    def resize(self, change: Splice | Swap, fill: Tensor | int, done: Done) -> None:
+    def resize(
+        self, change: Splice | Swap, fill: Tensor | int, most: int | None, done: Done
+    ) -> None:
         def write(then: Callable[..., None], edit: Edit | None) -> None:
             weight, store, slot = self.weight, self.store, self._slot
             if store is not None and edit is not None:
-                if not InPlace(then).resize_managed(store, slot, change, fill):
+                if not InPlace(then, most).resize_managed(store, slot, change, fill):
                     edit.splice(slot, change.as_splice(), fill)
-            elif not InPlace(then).resize(weight, change, fill):
+            elif not InPlace(then, most).resize(weight, change, fill):
                 values = (splice := change.as_splice()).apply(weight, fill)
                 then(resize_in_place, weight, values)
                 then(

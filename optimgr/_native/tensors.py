@@ -176,6 +176,11 @@ def has_aliases(tensor: Tensor) -> bool:
     return not _ENTRY_ALONE or _holders(tensor)[1::2] not in _STORAGE_ALONE
 
 
+def may_be_in_a_graph(leaf: Tensor) -> bool:
+    """A graph that leads to a leaf holds it."""
+    return not _ENTRY_ALONE or all(leaf._use_count() != alone[2] for alone in _TENSOR_ALONE)
+
+
 def lazy_copy(tensor: Tensor) -> Tensor:
     """A contiguous copy. A large one shares its memory until either is written.
 

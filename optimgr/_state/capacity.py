@@ -48,9 +48,9 @@ def has_room(tensor: Tensor, rows: int) -> bool:
     )
 
 
-def rehomed(tensor: Tensor, rows: int) -> Tensor:
-    """A copy that has room for so many, and for a quarter more if it is growing."""
-    rows = rows + rows // 4 if rows > len(tensor) else len(tensor)
+def rehomed(tensor: Tensor, rows: int, most: int | None) -> Tensor:
+    """A copy that has room for so many. If it is growing, for a quarter more, up to `most`."""
+    rows = min(rows + rows // 4, most or 2 * rows) if rows > len(tensor) else len(tensor)
     home = torch.empty(rows * _row_bytes(tensor), dtype=torch.uint8, device=tensor.device)
     return _over(on_huge_pages(home).untyped_storage(), tensor, len(tensor)).copy_(tensor.detach())
 

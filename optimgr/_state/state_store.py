@@ -34,12 +34,12 @@ from optimgr._table import ParamTable
 
 _PACKED_AT_ONCE = 4096  # Entries are let go batch by batch, so state is never held twice.
 _LONG_ROW = 512  # Elements. Threads share out columns, so shorter rows would not keep two busy.
-_LIVE: "weakref.WeakSet[StateStore]" = weakref.WeakSet()
+_LIVE: "weakref.WeakValueDictionary[int, StateStore]" = weakref.WeakValueDictionary()
 
 
 def owner_of(tensor: Tensor, besides: ParamTable | None = None) -> "StateStore | None":
     """That of a manager which has the tensor, and is in use."""
-    for store in list(_LIVE):
+    for store in filter(None, (each() for each in _LIVE.valuerefs())):  # Threads may add to it.
         table = store.table
         if (
             table.slot_of(tensor)
@@ -63,7 +63,7 @@ class StateStore:
         )  # Parameters and companions that may have spare rows.
         self._clocks: dict[int, Clocks] = {}
         self._take_over()
-        _LIVE.add(self)
+        _LIVE[id(self)] = self
 
     # Taking and giving up `optimizer.state`
 

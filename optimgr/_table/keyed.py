@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 
@@ -48,21 +48,27 @@ class Keyed(Protocol):
         """Admit what any rank has looked up. Every rank calls it."""
 
 
-LIVE: WeakSet[Keyed] = WeakSet()
+LIVE: WeakValueDictionary[int, Keyed] = WeakValueDictionary()  # By id.
 
 
 def of(tensors: Iterable[Tensor]) -> dict[Tensor, Keyed]:
     """Those that are weights of keyed tables, in the order given."""
-    if not (tables := {id(each.weight): each for each in LIVE} if LIVE else None):
+    if not LIVE:
         return {}
+    tables = {id(each.weight): each for each in _live()}
     return {tensor: tables[id(tensor)] for tensor in tensors if id(tensor) in tables}
 
 
 def among(table: ParamTable) -> dict[int, Keyed]:
     """By slot."""
-    return {slot: each for each in LIVE if (slot := table.slot_of(each.weight))}
+    return {slot: each for each in _live() if (slot := table.slot_of(each.weight))}
 
 
 def note_step(table: ParamTable, only: list[Tensor] | None) -> None:
     for each in (among(table) if only is None else of(only)).values():
         each.directory.unpin()
+
+
+def _live() -> list[Keyed]:
+    """As of one moment, since threads may add to them."""
+    return [each for held in LIVE.valuerefs() if (each := held()) is not None]

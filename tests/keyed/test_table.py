@@ -254,6 +254,12 @@ def test_a_snapshot_without_state_restores_ids_and_starts_them_fresh():
     assert not manager.step_counts(table.weight).any()
 
 
+def test_no_room_is_kept_beyond_max_rows():
+    table, manager = managed(max_rows=100)
+    iterate(table, manager, *torch.arange(200).split(7))
+    assert manager.stats().reserved_bytes == manager.stats().live_bytes == 100 * (2 * 8 + 4)
+
+
 def test_shrinking_gives_back_the_memory_of_removed_ids():
     table, manager = managed(dim=8)
     iterate(table, manager, torch.arange(10_000))
