@@ -22,6 +22,7 @@ from optimgr import KeyedEmbedding, OptimizerManager, part
 
 WIDTH, BATCH, NEW = 32, 4096, 64
 SPLATS = {"means": [3], "scales": [3], "quats": [4], "opacities": [], "colors": [16, 3]}
+_M_MMAP_THRESHOLD = -3
 Call = Callable[[Tensor], object]
 
 
@@ -172,6 +173,7 @@ def splats(rows: int) -> Iterator[str]:
 
 def peaks(rows: int) -> Iterator[str]:
     """Linux keeps the highest resident size, and lets a process start it afresh."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)  # Or malloc would keep freed tensors.
     for cheap in (False, True):
         *_, manager, ours = scene(rows)
         values, keep = {p: p.detach()[: rows // 100].clone() for p in ours}, slice(0, None, 2)

@@ -112,7 +112,7 @@ def main(arguments: list[str] | None = None) -> None:
     print(f"{text.numel():,} words, {len(text.unique()):,} distinct. Chance has a loss of 0.693.")
     for name in LEARNERS:
         loss, rate = min((held_out_loss(name, text, given.rows, r), r) for r in given.rates)
-        print(f"{name:24}held-out loss {loss:.3f}, at its best rate of {rate}")
+        print(f"{name:24}held-out loss {loss:.4f}, at its best rate of {rate}")
         assert loss < 0.693
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -23,6 +24,11 @@ def pytest_collection_modifyitems(items):
     """The longest go first, and only one uses all CPU kernels, which each worker would compile."""
     first = "gpu/test_simulated.py", "kernels/test_regions.py", "gpu/", "kernels/", "test_"
     items.sort(key=lambda item: [*(f"tests/{f}" in item.nodeid for f in first), True].index(True))
+
+
+def pytest_collection_finish():
+    """Many tests collect garbage, and would each walk over all that was imported."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

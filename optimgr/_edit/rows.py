@@ -81,10 +81,9 @@ class InPlace:
     def _pending(self, before: Pending, old: Tensor, new: Tensor, change: Splice | Swap) -> Pending:
         if (grad := before.grad) is None and before.restrictions is None:
             return before
-        is_roomy = grad is not None and capacity.can_have_room(grad)
-        dense = (
-            self._resized(grad, change, 0, inherit=False) if grad is not None and is_roomy else None
-        )
+        dense = None
+        if grad is not None and capacity.can_have_room(grad):
+            dense = self._resized(grad, change, 0, inherit=False)
         return before.spliced(change.as_splice(), old, new, dense)
 
     def _resized(
@@ -119,6 +118,5 @@ def _rows_after(change: Splice | Swap) -> int:
 def _takes_the_oldest(store: StateStore, slot: int, cut: Swap) -> bool:
     if (clocks := store.clocks(slot)) is None or not len(cut.removed):
         return not cut.survivors
-    return int(clocks.ticks[cut.removed.to(clocks.ticks.device)].max()) >= steps_in(
-        store.entry(slot)
-    )
+    leaving = clocks.ticks[cut.removed.to(clocks.ticks.device)]
+    return int(leaving.max()) >= steps_in(store.entry(slot))

@@ -227,7 +227,7 @@ class KeyedEmbedding(nn.Module):
     def prepare(self, weights: Weights) -> None:
         """Before ids come or go."""
         weights.check()
-        self._is_unattended |= weights.store is None
+        self._is_unattended = weights.store is None
 
     def _enrol(self) -> None:
         self._notes = ranks.Notes()
@@ -250,6 +250,7 @@ class KeyedEmbedding(nn.Module):
         if trains:
             announce(self.weight)
             self._watch_optimizers(weights.store is None)
+            self._is_unattended &= weights.store is None  # It may have been added to one.
         if trains and not ranks.replica_of(self.weight):
             rows = admission.look_up(weights, self, ids)
             return lookups.read(self, lookups.Found(ids, rows, directory.era))

@@ -174,11 +174,11 @@ def pieces_of(gradient: Tensor, *, eager: bool = False) -> list[Piece]:
 def has_stray_index(gradient: Tensor) -> bool:
     """Whether a sparse one reaches outside its shape. torch does not check when it builds one.
 
-    On a device the answer is no, and an assertion there fails if that was wrong.
+    On CUDA the answer is no, and an assertion there fails if that was wrong.
     """
     if not (indices := sparse_entries(gradient)[0]).numel():
         return False
-    if not indices.is_cpu:
+    if indices.is_cuda:
         for along, size in zip(indices, gradient.shape, strict=False):
             assert_within(along, size)
         return False

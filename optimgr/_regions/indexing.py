@@ -1,7 +1,7 @@
 """From what torch accepts between brackets to a region. Every index is checked here.
 
 To refuse one that lies on a device, the host has to read it. A caller that is `eager` will not wait
-for that, and leaves the check to torch.
+for that on CUDA, and leaves the check to torch.
 """
 
 import functools
@@ -158,7 +158,7 @@ def _within(item: Any, size: int, dim: int, device: torch.device, eager: bool) -
         return _sliced(item, size)
     if isinstance(item, int):
         return _wrapped(item, item, item, size, dim)
-    if eager and size and not item.is_cpu:
+    if eager and size and item.is_cuda:
         assert_within(item := item.to(device, torch.int64), size, from_end=True)
         return item % size
     values = (item := item.to("cpu", torch.int64, copy=True)).numpy()

@@ -174,6 +174,19 @@ def test_a_plain_optimizer_is_refused_and_works_once_wrapped(cls):
     assert_same(picture(table, manager), picture(twin, other), exact=True)
 
 
+def test_wrapping_again_keeps_state_unless_ids_changed_in_between():
+    table, optimizer = KeyedEmbedding(2), optim.Adam([nn.Parameter(torch.ones(1))])
+    table.put([1], torch.ones(1, 2))
+    (manager := OptimizerManager(optimizer)).add(table)
+    iterate(table, manager, [1])
+    manager = OptimizerManager(manager.unwrap())
+    assert manager.step_counts(table.weight).item() == 1
+    manager.unwrap()
+    table.remove([1])
+    table.put([2], torch.ones(1, 2))
+    assert OptimizerManager(optimizer).step_counts(table.weight).item() == 0
+
+
 def test_it_does_not_keep_its_manager_alive_and_takes_the_next():
     table, manager = managed()
     iterate(table, manager, [1])
