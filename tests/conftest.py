@@ -31,6 +31,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 def pytest_runtest_setup(item):
     is_simulated = item.config.getoption("simulate_cuda")
     for marker in item.iter_markers("cuda"):

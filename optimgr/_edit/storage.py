@@ -1,16 +1,22 @@
 """Giving a tensor other values or another size in place, and keeping its layer true to that."""
 
 import math
+import weakref
 from collections.abc import Callable
+from typing import Any
 
+import attrs
 import torch
 from torch import Tensor, nn
 
 from optimgr._errors import ConflictError, warn
 from optimgr._kernels.layout import require_memory
 from optimgr._native.modules import NormLayer
-from optimgr._native.tensors import may_be_in_a_graph
+from optimgr._native.tensors import may_be_in_a_graph, run_own_gradient_hooks
+from optimgr._regions import Piece, RegionGradient
+from optimgr._regions.parts import deposit
 from optimgr._state import Splice, Swap
+from optimgr._table import keyed
 
 _TRANSPOSED = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 _FRESH_STATISTICS = {"running_mean": 0.0, "running_var": 1.0}
@@ -27,7 +33,7 @@ def resize_in_place(tensor: Tensor, values: Tensor) -> None:
         if tensor.requires_grad and may_be_in_a_graph(tensor):
             # Graphs made so far end in this node; later ones get a new one. It would broadcast
             # the gradient of a single row over all, and misplace that of reordered rows.
-            torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse)
+            torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_outdated(tensor))
         with torch.no_grad():
             tensor.set_(values)  # type: ignore[call-overload]
 
@@ -45,13 +51,23 @@ def check_writable(tensor: Tensor, describe: Callable[[Tensor], str], *, resizin
         raise ConflictError(f"Cannot write to {describe(tensor)}: {cause}. Use a clone of it.")
 
 
-def _refuse(gradients: tuple[Tensor | None, ...]) -> None:
-    if gradients[0] is None:  # From a keyed look-up, which has delivered its own.
-        return
-    raise ConflictError(
-        "This loss was computed before one of its parameters was resized. Call backward() before "
-        "grow() or prune(), or compute the loss again."
-    )
+def _outdated(tensor: Tensor) -> Callable[[Any], Any]:
+    """Only a keyed table knows where the rows of an earlier look-up are now."""
+    held = weakref.ref(tensor) if keyed.of([tensor]) else lambda: None
+
+    def deliver(gradients: tuple[Tensor | None]) -> tuple[None]:
+        (gradient,), weight = gradients, held()
+        if weight is None or not isinstance(gradient, RegionGradient | None):
+            raise ConflictError(
+                "This loss was computed before one of its parameters was resized. Call backward() "
+                "before grow(), prune() or a look-up of new ids, or compute the loss again."
+            )
+        for region, values in gradient.terms if gradient is not None else ():
+            deposit(weight, Piece(attrs.evolve(region, shape=weight.shape), values))
+        run_own_gradient_hooks(weight)
+        return (None,)
+
+    return deliver
 
 
 def refit(module: nn.Module) -> None:

@@ -33,6 +33,7 @@ from optimgr._state import owner_of
 from optimgr._table import keyed
 
 _MOST_ROWS = 2**31 - 2
+_PASSING = "_notes", "_watch", "awaiting"  # Attributes that no copy takes.
 
 
 class KeyedEmbedding(nn.Module):
@@ -202,7 +203,7 @@ class KeyedEmbedding(nn.Module):
         self._notes, self._is_unattended = ranks.Notes(), False
 
     def __getstate__(self) -> dict[str, Any]:
-        fields = {k: v for k, v in super().__getstate__().items() if k not in ("_notes", "_watch")}
+        fields = {k: v for k, v in super().__getstate__().items() if k not in _PASSING}
         return KEYED.pickle(fields | {"directory": self.directory.saved()})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -231,6 +232,7 @@ class KeyedEmbedding(nn.Module):
 
     def _enrol(self) -> None:
         self._notes = ranks.Notes()
+        self.awaiting: weakref.WeakSet[Any] = weakref.WeakSet()  # Look-ups without a backward yet.
         self._watch: weakref.finalize[Any, Any] | None = None
         announce(self.weight)
         keyed.LIVE[id(self)] = self

@@ -18,6 +18,7 @@ Hook = Callable[[Tensor], None]
 _HAS_HOOK_TABLE = hasattr(Tensor, "_post_accumulate_grad_hooks")
 _own_tables = WeakTensorKeyDictionary()  # Where it has none, each behind one public hook.
 _graph_task = private("_C._current_graph_task_id", lambda: 0)
+_is_backward_whole = private("autograd._is_checkpoint_valid", lambda: True)
 
 # Of a list of tensors. The private one has no Python around it.
 increment_versions = private("_C._increment_version", torch.autograd.graph.increment_version)
@@ -85,6 +86,11 @@ def _resize(held: Any, size: int) -> Any:
 def may_be_in_backward() -> bool:
     """Whether this thread is running a backward pass, for its own sake or another's."""
     return bool(_graph_task() != -1)
+
+
+def is_backward_partial() -> bool:
+    """Whether the running pass is for some inputs alone, as far as that can be told."""
+    return not _is_backward_whole()
 
 
 # Hooks that run once `tensor.grad` has been accumulated
@@ -178,7 +184,7 @@ def has_aliases(tensor: Tensor) -> bool:
 
 def may_be_in_a_graph(leaf: Tensor) -> bool:
     """A graph that leads to a leaf holds it."""
-    return not _ENTRY_ALONE or all(leaf._use_count() != alone[2] for alone in _TENSOR_ALONE)
+    return not _ENTRY_ALONE or _holders(leaf)[2] not in [alone[2] for alone in _TENSOR_ALONE]
 
 
 def lazy_copy(tensor: Tensor) -> Tensor:

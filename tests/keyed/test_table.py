@@ -187,6 +187,23 @@ def test_wrapping_again_keeps_state_unless_ids_changed_in_between():
     assert OptimizerManager(optimizer).step_counts(table.weight).item() == 0
 
 
+def test_a_hook_sees_the_gradients_of_look_ups_from_before_growth_too():
+    table, _manager = managed()
+    table.weight.register_hook(lambda gradient: gradient * 2)
+    (table(torch.tensor([1])).sum() + table(torch.tensor([2, 1])).sum()).backward()
+    assert table.weight.grad.to_dense().tolist() == [[4, 4], [2, 2]]
+
+
+def test_what_autograd_cannot_follow_across_growth_is_not_lost_in_silence():
+    table, _manager = managed()
+    loss = table(torch.tensor([1])).sum() + table(torch.tensor([2])).sum()
+    with pytest.warns(UserWarning, match="leave that look-up out"):
+        loss.backward(inputs=[table.weight])
+    loss = table.weight.sum() + table(torch.tensor([3])).sum()
+    with pytest.raises(OptimgrError, match="look-up of new ids"):
+        loss.backward()
+
+
 def test_it_does_not_keep_its_manager_alive_and_takes_the_next():
     table, manager = managed()
     iterate(table, manager, [1])

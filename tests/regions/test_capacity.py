@@ -105,6 +105,7 @@ def test_memory_that_is_someone_elses_is_not_rearranged():
     assert (array.tolist(), param.tolist()) == ([0, 1, 2, 3], [3, 1, 2])
 
 
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
 @pytest.mark.parametrize("kind", ["dense", "rows", "sparse", "window"])
 @pytest.mark.parametrize("layout", ["plain", "channels_last", "transposed"])
 def test_the_cheap_forms_equal_the_copying_ones_with_a_gradient_pending(layout, kind):
