@@ -29,7 +29,7 @@ from optimgr._schedules import layers
 from optimgr._state import StateStore, check_unclaimed, settle
 from optimgr._step import gradients
 from optimgr._step.stepper import Stepper
-from optimgr._table import Group, ParamTable, follow_groups
+from optimgr._table import Group, ParamTable, follow_groups, keyed
 from optimgr._verbs import freezing, membership, regions, replacing, reporting, resizing, snapshots
 from optimgr._verbs.placement import GroupRef
 from optimgr._verbs.snapshots import Snapshot
@@ -490,7 +490,10 @@ class OptimizerManager(Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         table, is_own_step = self._table, type(self).step is OptimizerManager.step
         is_fused = table.rule.stock and all(g.get("fused") for g in table.optimizer.param_groups)
-        return optimizers.meet_scaler(self, is_fused and is_own_step and table.rule.elementwise)
+        unpin = partial(keyed.note_step, table, None) if keyed.among(table) else None
+        return optimizers.meet_scaler(
+            self, is_fused and is_own_step and table.rule.elementwise, unpin
+        )
 
     @property
     def _opt_called(self) -> bool:

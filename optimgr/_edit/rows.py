@@ -18,28 +18,35 @@ from optimgr._state import Clocks, ParamState, Pending, Splice, StateStore, Swap
 
 Then = Callable[..., None]  # Queues a change, as `Edit.then` does.
 Fill = Tensor | complex
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class InPlace:
-    """For the tensors of one edit. A method says False if its tensor must be copied instead."""
+    """For the tensors of one edit."""
 
     def __init__(self, then: Then, most_rows: int | None = None) -> None:
         self._then, self._most = then, most_rows
         self._scratch: dict[torch.device, Tensor] = {}  # For the rows that move, of any one tensor.
 
-    def resize(self, tensor: Tensor, change: Splice | Swap, fill: Fill) -> bool:
-        """One that has no state. Its gradient follows."""
-        if change.dim or not capacity.can_have_room(tensor):
-            return False
-        values = self._resized(tensor, change, fill, inherit=False)
-        pending = self._pending(Pending.of(tensor), tensor, values, change)
+    def resize(
+        self, tensor: Tensor, change: Splice | Swap, fill: Fill, *, copy: bool = False
+    ) -> None:
+        """One that has no state, which is copied if need be. Its gradient follows."""
+        if copy or change.dim or not capacity.can_have_room(tensor):
+            values = change.as_splice().apply(tensor, fill)
+            pending = Pending.of(tensor).spliced(change.as_splice(), tensor, values)
+        else:
+            values = self._resized(tensor, change, fill, inherit=False)
+            if tensor.grad is not None and is_dense(tensor.grad):
+                tensor.grad = cloned(tensor.grad)
+            pending = self._pending(Pending.of(tensor), tensor, values, change)
         self._then(resize_in_place, tensor, values)
         self._then(setattr, tensor, "grad", pending.grad)
-        return True
 
     def resize_managed(
         self, store: StateStore, slot: int, change: Splice | Swap, fill: Fill
     ) -> bool:
+        """False if it must be copied instead."""
         table, tensor = store.table, store.table.tensors[slot]
         if change.dim or slot in store.offloaded or not capacity.can_have_room(tensor):
             return False
@@ -104,10 +111,11 @@ class InPlace:
         return result
 
     def _move(self, tensor: Tensor, sources: Tensor, destinations: Tensor) -> None:
-        width = tensor.shape[1:].numel()
-        rows = tensor.as_strided((len(tensor), width), (width, 1))
+        """As integers, since torch does not index every dtype."""
+        width, word = tensor.shape[1:].numel(), _WORDS.get(tensor.itemsize, torch.int64)
+        rows = tensor.as_strided((len(tensor), width), (width, 1)).view(word)
         moving = self._scratch[tensor.device][: len(sources) * width * tensor.itemsize]
-        moving = moving.view(tensor.dtype).view(len(sources), width)
+        moving = moving.view(word).view(len(sources), -1)
         rows.index_copy_(0, destinations, torch.index_select(rows, 0, sources, out=moving))
 
 

@@ -79,7 +79,7 @@ def _choose(weights: Weights, table: "KeyedEmbedding", count: int, spared: Ints)
     if table.max_rows is None or (lacking := len(table) + count - table.max_rows) <= 0:
         return spared[:0]
     found = spared[:0]
-    if table.evict is not None:
+    if table.evict is not None and (table.weight.requires_grad or not weights.is_frozen):
         found = table.directory.least_used(
             lacking, table.evict == "lfu", spared, weights.frozen_cells
         )

@@ -80,6 +80,8 @@ class KeyedEmbedding(nn.Module):
             raise InvalidTypeError(f"init must be a function of the ids, not {init!r:.40}.")
         if not (dtype is None or dtype.is_floating_point or dtype.is_complex):
             raise InvalidTypeError(f"dtype must be a floating-point one, not {dtype}.")
+        if mode and dtype and dtype.is_complex:
+            raise InvalidValueError(f"torch makes no bags of the dtype {dtype}. Leave mode out.")
         self.evict, self.mode = evict, mode
         vars(self)["init"] = init  # Even a module stays out of the parameters.
         self.weight = nn.Parameter(torch.empty(0, embedding_dim, device=device, dtype=dtype))

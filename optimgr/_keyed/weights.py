@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from optimgr._columns import Ints
+from optimgr._copying import cloned
 from optimgr._edit import Edit, InPlace, resize_in_place
 from optimgr._kernels.devices import sent
 from optimgr._native import signals
+from optimgr._native.tensors import has_aliases
 from optimgr._regions import Cells, Piece, RegionGradient, pieces_of
 from optimgr._state import (
     ParamState,
-    Pending,
     Splice,
     Swap,
     catch_up,
@@ -55,6 +56,10 @@ class Weights:
     def frozen_cells(self) -> Tensor | None:
         return self.store.table.frozen_cells.get(self._slot) if self.store else None
 
+    @property
+    def is_frozen(self) -> bool:
+        return bool(self.store and self.store.table.frozen_now(np.array([self._slot]))[0])
+
     def check(self) -> None:
         """Before the first change."""
         if store := self.store:
@@ -73,12 +78,8 @@ class Weights:
             if store is not None and edit is not None:
                 if not InPlace(then, most).resize_managed(store, slot, change, fill):
                     edit.splice(slot, change.as_splice(), fill)
-            elif not InPlace(then, most).resize(weight, change, fill):
-                values = (splice := change.as_splice()).apply(weight, fill)
-                then(resize_in_place, weight, values)
-                then(
-                    setattr, weight, "grad", Pending.of(weight).spliced(splice, weight, values).grad
-                )
+            else:
+                InPlace(then, most).resize(weight, change, fill)
 
         self._change(write, done)
 
@@ -87,6 +88,8 @@ class Weights:
 
         def write(then: Callable[..., None], edit: Edit | None) -> None:
             weight, store, slot = self.weight, self.store, self._slot
+            if has_aliases(weight):  # As in a state_dict, whose ids would not follow.
+                weight.data = cloned(weight)
             cells = Cells(weight.shape, 1, on_device(rows, weight.device))
             if isinstance(grad := weight.grad, RegionGradient) and _may_touch(grad, rows):
                 then(

@@ -101,10 +101,11 @@ def registered_hooks(optimizer: Optimizer, kind: str) -> list[Hook]:
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks", {}).values())
 
 
-def meet_scaler(manager: Optimizer, is_fused: bool) -> bool:
+def meet_scaler(manager: Optimizer, is_fused: bool, on_skip: Callable[[], None] | None) -> bool:
     """For the getter of `_step_supports_amp_scaling`, which the asker must have called directly.
 
     It unscales, and says True if the scaler should hand over `FOUND_INF` instead of waiting for it.
+    Otherwise it calls `on_skip` if the scaler is about to skip the step.
 
     A scaler asserts that it has checked some gradient for overflow, and with everything frozen
     there is none. This is the first thing that it asks of an optimizer, so the missing check is
@@ -123,7 +124,10 @@ def meet_scaler(manager: Optimizer, is_fused: bool) -> bool:
             if not record["found_inf_per_device"]:
                 record["found_inf_per_device"] = {scale.device: torch.zeros_like(scale)}
             # A proxy that forwarded the question would keep the flag to itself.
-            return is_fused and scale.is_cuda and asker.f_locals["optimizer"] is manager
+            if is_fused and scale.is_cuda and asker.f_locals["optimizer"] is manager:
+                return True
+            if on_skip and any(record["found_inf_per_device"].values()):
+                on_skip()
     return False
 
 

@@ -206,10 +206,9 @@ def _resize(
                 edit.then(resize_in_place, buffer, values)
     for tensor, change in changes.items():
         slot, fill = table.slot_of(tensor), fills.get(tensor, 0)
-        if in_place and not slot and rows.resize(tensor, change, fill):
+        if not slot:
+            rows.resize(tensor, change, fill, copy=not in_place)
             store.roomy[tensor] = None
-        elif not slot:
-            edit.then(resize_in_place, tensor, change.as_splice().apply(tensor, fill))
         elif not (in_place and rows.resize_managed(store, slot, change, fill)):
             edit.splice(slot, change.as_splice(), fill)
     for layer, change in owners.items():

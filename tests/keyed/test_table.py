@@ -204,6 +204,33 @@ def test_what_autograd_cannot_follow_across_growth_is_not_lost_in_silence():
         loss.backward()
 
 
+def test_a_state_dict_that_is_held_keeps_each_vector_with_its_id():
+    table, manager = managed(max_rows=2)
+    iterate(table, manager, [1, 2])
+    before = copy.deepcopy(dict(saved := table.state_dict()))
+    iterate(table, manager, [8])
+    assert_same(dict(saved), before, exact=True)
+
+
+def test_no_id_leaves_a_table_that_is_frozen_whole():
+    table, manager = managed(max_rows=2)
+    iterate(table, manager, [1, 2])
+    manager.freeze(table)
+    with pytest.raises(OptimgrError, match="frozen"):
+        table.put([7], torch.ones(1, 2))
+
+
+def test_a_step_that_the_scaler_skips_unpins():
+    (table, manager), scaler = managed(max_rows=2), torch.amp.GradScaler("cpu")
+    for ids in torch.arange(6).split(2):
+        scaler.scale(table(ids).sum() * torch.inf).backward()
+        scaler.step(manager)
+        scaler.update()
+        manager.zero_grad()
+    assert sorted(table.ids().tolist()) == [4, 5]
+    assert not manager.step_counts(table.weight).any()
+
+
 def test_it_does_not_keep_its_manager_alive_and_takes_the_next():
     table, manager = managed()
     iterate(table, manager, [1])

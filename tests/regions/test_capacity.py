@@ -161,6 +161,24 @@ def test_companions_are_resized_in_place_with_the_rest(cheap):
     assert radii not in manager.state
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.uint32, torch.float8_e4m3fn, torch.complex128], ids=str
+)
+def test_a_companion_may_have_any_dtype(dtype):
+    (manager, model), companion = trained(8), torch.arange(8).to(dtype)
+    manager.prune(model, KEEP, keep_order=False, companions=companion)
+    assert companion.tolist() == torch.tensor([5, 1, 2, 7, 4]).to(dtype).tolist()
+
+
+@pytest.mark.parametrize("keep_order", [False, True])
+def test_the_gradient_of_a_companion_follows_and_its_alias_does_not(keep_order):
+    (manager, model), companion = trained(4), torch.arange(4.0, requires_grad=True)
+    companion.square().sum().backward()
+    held = companion.grad
+    manager.prune(model, [2, 3], keep_order=keep_order, companions=companion)
+    assert (companion.grad.tolist(), held.tolist()) == ([4, 6], [0, 2, 4, 6])
+
+
 def test_running_statistics_that_are_also_companions_are_cut_once():
     layer = nn.BatchNorm1d(8)
     layer.running_mean += torch.arange(8)
