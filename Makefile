@@ -3,6 +3,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Most of what is installed is never imported, and compiling all of it takes a minute.
+INSTALL := $(BIN)/pip install --quiet --no-compile
 REPORT ?= build/gpu-report.md
 
 .PHONY: test quick bench lint soak gpu-check
@@ -27,6 +29,7 @@ soak: $(VENV)/.dev
 	OPTIMGR_EXAMPLES=300 NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=build/checked-kernels \
 		$(BIN)/pytest tests/test_state_machine.py tests/kernels/test_regions.py $(ARGS)
 	OPTIMGR_EXAMPLES=60 $(BIN)/pytest tests/gpu/test_compiling.py tests/gpu/test_simulated.py
+	$(BIN)/pytest -m soak
 	$(BIN)/python benchmarks/endurance.py
 
 # Uses $(PYTHON) as it is, with its CUDA build of torch: it installs nothing and needs no network.
@@ -35,10 +38,10 @@ gpu-check:
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[plot]"
+	$(INSTALL) "$(TORCH)"
+	$(INSTALL) --editable ".[plot]"
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(INSTALL) --editable ".[dev]"
 	touch $@

@@ -138,6 +138,7 @@ def test_bfloat16_agrees_with_stock_without_kernels(name):
 
 @pytest.mark.parametrize("optimizer", optimizers.OPTIMIZERS)
 @pytest.mark.parametrize("name", ["churn", "fragmentation", "window"])
+@pytest.mark.soak
 def test_every_optimizer_can_race(name, optimizer):
     run(name, optimizer=optimizer)
 
@@ -166,6 +167,7 @@ def test_absent_optional_peer_is_reported(name, module, constant, peer, monkeypa
     assert peer not in [lap.name for lap in result.laps]
 
 
+@pytest.mark.soak
 def test_memory_counts_what_stock_allocates_in_cpp():
     result = run("memory", tensors=5_000)
     *_, stock = result.figures
@@ -193,6 +195,7 @@ def test_one_wrong_or_missing_element_is_a_mismatch(wrong):
         verify(Settings(steps=10), [Comparison("stock", torch.tensor(wrong), torch.zeros(2))])
 
 
+@pytest.mark.soak
 def test_workloads_run_under_pytest_benchmark():
     bench = " ".join(["churn", "compact", "--threads", "1", *flags("tensors", "steps")])
     done = subprocess.run(
