@@ -5,7 +5,6 @@ Ratios are of mean times, so that the rare moves to more room count. The splats 
 
 import argparse
 import ctypes
-import gc
 import random
 import re
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from torch import Tensor, nn, optim
 from torch.nn.functional import embedding
 
 from optimgr import KeyedEmbedding, OptimizerManager, part
+from optimgr._bench.workloads.memory import bytes_in_use
 
 WIDTH, BATCH, NEW = 32, 4096, 64
 SPLATS = {"means": [3], "scales": [3], "quats": [4], "opacities": [], "colors": [16, 3]}
@@ -106,10 +106,8 @@ def keyed_table(rows: int) -> Iterator[str]:
 
 def scaling(rows: int) -> Iterator[str]:
     small, large = keyed(rows)[0], keyed(10 * rows)[0]
-    patterned, draws = (
-        keyed(rows, lambda numbers: numbers << 32)[0],
-        (arriving(rows), arriving(10 * rows)),
-    )
+    patterned = keyed(rows, lambda numbers: numbers << 32)[0]
+    draws = arriving(rows), arriving(10 * rows)
     calls = {
         "small": lambda x: small(x[0]),
         "patterned": lambda x: patterned(x[0]),
@@ -118,12 +116,6 @@ def scaling(rows: int) -> Iterator[str]:
     usual, *others = means(calls, lambda: torch.stack([draw() for draw in draws]), 300)
     for case, seconds in zip(("multiples of 2^32", "ten times the rows"), others, strict=True):
         yield f"keyed, {case}: {seconds / usual:.2f}x the time"
-
-
-def resident() -> int:
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    return int(psutil.Process().memory_info().rss)
 
 
 def evictions(rows: int) -> Iterator[str]:
@@ -178,15 +170,16 @@ def peaks(rows: int) -> Iterator[str]:
         *_, manager, ours = scene(rows)
         values, keep = {p: p.detach()[: rows // 100].clone() for p in ours}, slice(0, None, 2)
         for name in ("grow", "prune"):
-            before = resident()
+            before = bytes_in_use("cpu")
             Path("/proc/self/clear_refs").write_text("5")
-            manager.grow(values, reserve=cheap) if name == "grow" else manager.prune(
-                ours, keep, keep_order=not cheap
-            )
+            if name == "grow":
+                manager.grow(values, reserve=cheap)
+            else:
+                manager.prune(ours, keep, keep_order=not cheap)
             peak = 1024 * int(
                 re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
             )
-            over = (peak - max(before, resident())) / (4 * rows * 48)
+            over = (peak - max(before, bytes_in_use("cpu"))) / (4 * rows * 48)
             way = "in place" if cheap else "copying"
             yield f"peak of {name} above the result, {way}: {over:.2f} of the largest tensor"
 

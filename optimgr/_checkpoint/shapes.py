@@ -10,11 +10,9 @@ from torch import Tensor, nn
 
 from optimgr._edit import refit, resize_in_place
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError
-from optimgr._kernels.layout import PLAIN_TYPES
+from optimgr._kernels.layout import PLAIN_TYPES, memory_format_of
 from optimgr._native.modules import own_parameters
 from optimgr._table import keyed, model as tree
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def match_shapes(model: nn.Module, model_state_dict: Mapping[str, Any]) -> None:
@@ -86,7 +84,5 @@ def _new_shapes(tensors: dict[str, Tensor], saved: Mapping[str, Any]) -> dict[Te
 
 
 def _blank(tensor: Tensor, shape: torch.Size) -> Tensor:
-    order = _CHANNELS_LAST.get(tensor.ndim, torch.contiguous_format)
-    if tensor.is_contiguous() or not tensor.is_contiguous(memory_format=order):
-        order = torch.contiguous_format
+    order = memory_format_of(tensor)
     return torch.empty(shape, dtype=tensor.dtype, device=tensor.device, memory_format=order).zero_()

@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from optimgr._errors import ConflictError, warn
@@ -40,6 +41,10 @@ def agree(
                 f"and rank {other} {claim[0]}{_only(lists[rank], lists[0])}. {remedy}"
             )
     return [share for _, _, share in claims]
+
+
+def checksum(tensor: torch.Tensor) -> str:
+    return digest(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
 
 
 def digest(data: bytes) -> str:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optimgr._distributed.agreement import agree, digest
+from optimgr._distributed.agreement import agree, checksum, digest
 from optimgr._errors import OptimgrError
 from optimgr._guard import Guard
 from optimgr._step.stepper import Closure
@@ -39,7 +39,6 @@ def read(table: ParamTable, spec: VerbSpec, arguments: dict[str, Any]) -> Call:
     tensors, facts = [], []
     for holder, key in _places(arguments):
         if key == "companions":  # What they hold is each rank's own affair.
-            holder[key] = _rereadable(holder[key])
             continue
         if key not in _TARGETS:
             facts += _facts(key, holder[key])
@@ -115,8 +114,7 @@ def _spelled(value: Any) -> str:
     if isinstance(value, Tensor):
         if value.numel() <= 8:
             return repr(value.tolist())
-        data = value.detach().cpu().contiguous().view(torch.uint8).numpy().tobytes()
-        return f"<{value.numel():,} values, checksum {digest(data)}>"
+        return f"<{value.numel():,} values, checksum {checksum(value)}>"
     if isinstance(value, list | tuple):
         text = f"[{', '.join(map(_spelled, value))}]"
         summary = f"<{len(value):,} items, checksum {digest(text.encode())}>"

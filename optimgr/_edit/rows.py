@@ -11,14 +11,13 @@ from torch import Tensor
 
 from optimgr._copying import cloned
 from optimgr._edit.storage import resize_in_place
-from optimgr._kernels.layout import require_memory
+from optimgr._kernels.layout import WORDS, require_memory
 from optimgr._native.tensors import other_holders
 from optimgr._regions import deepened, is_dense
 from optimgr._state import Clocks, ParamState, Pending, Splice, StateStore, Swap, capacity, steps_in
 
 Then = Callable[..., None]  # Queues a change, as `Edit.then` does.
 Fill = Tensor | complex
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class InPlace:
@@ -33,8 +32,9 @@ class InPlace:
     ) -> None:
         """One that has no state, which is copied if need be. Its gradient follows."""
         if copy or change.dim or not capacity.can_have_room(tensor):
-            values = change.as_splice().apply(tensor, fill)
-            pending = Pending.of(tensor).spliced(change.as_splice(), tensor, values)
+            splice = change.as_splice()
+            values = splice.apply(tensor, fill)
+            pending = Pending.of(tensor).spliced(splice, tensor, values)
         else:
             values = self._resized(tensor, change, fill, inherit=False)
             if tensor.grad is not None and is_dense(tensor.grad):
@@ -58,7 +58,7 @@ class InPlace:
         for key in keys:
             if other_holders(entry, key):
                 require_memory(entry[key])
-                entry[key] = capacity.rehomed(entry[key], _rows_after(change), self._most)
+                entry[key] = capacity.rehomed(entry[key], change.size_after, self._most)
             fresh = rule.fresh_value(key, table.options_of(slot), entry[key].dtype)
             planes[key] = self._resized(entry[key], change, fresh, inherit=True)
         clocks, cells = self._clocks(store, slot, change), table.frozen_cells.get(slot)
@@ -78,8 +78,7 @@ class InPlace:
         return True
 
     def _clocks(self, store: StateStore, slot: int, change: Splice | Swap) -> Clocks | None:
-        is_fresh = isinstance(change, Splice) and change.added and change.parents is None
-        if not (store.loosened(slot) and (is_fresh or store.has_clocks(slot))):
+        if not (store.loosened(slot) and (change.adds_fresh or store.has_clocks(slot))):
             return None
         before = store.open_cells(slot, 1, to_add=False)[1]
         ticks, *scalars = (self._resized(grid, change, 0, inherit=True) for grid in before.grids)
@@ -97,7 +96,7 @@ class InPlace:
         self, tensor: Tensor, change: Splice | Swap, fill: Fill, *, inherit: bool
     ) -> Tensor:
         """What `tensor` will be, over its memory. Until the edit is applied, it is as it was."""
-        if not capacity.has_room(tensor, rows := _rows_after(change)):
+        if not capacity.has_room(tensor, rows := change.size_after):
             require_memory(tensor)
             tensor.data = capacity.rehomed(tensor, rows, self._most)
         result = capacity.with_rows(tensor, rows)
@@ -112,15 +111,11 @@ class InPlace:
 
     def _move(self, tensor: Tensor, sources: Tensor, destinations: Tensor) -> None:
         """As integers, since torch does not index every dtype."""
-        width, word = tensor.shape[1:].numel(), _WORDS.get(tensor.itemsize, torch.int64)
+        width, word = tensor.shape[1:].numel(), WORDS.get(tensor.itemsize, torch.int64)
         rows = tensor.as_strided((len(tensor), width), (width, 1)).view(word)
         moving = self._scratch[tensor.device][: len(sources) * width * tensor.itemsize]
         moving = moving.view(word).view(len(sources), -1)
         rows.index_copy_(0, destinations, torch.index_select(rows, 0, sources, out=moving))
-
-
-def _rows_after(change: Splice | Swap) -> int:
-    return change.survivors + (change.added if isinstance(change, Splice) else 0)
 
 
 def _takes_the_oldest(store: StateStore, slot: int, cut: Swap) -> bool:

@@ -16,6 +16,8 @@ MAX_DIMS = 6
 DEVICE, KIND, SHAPE, STRIDES, WIDTH = 0, 1, 2, 2 + MAX_DIMS, 2 + 2 * MAX_DIMS
 _DEVICE_CODES = {"cpu": 1, "cuda": 10 if torch.version.hip else 2}  # ROCm calls itself "cuda".
 _FLOAT, _BFLOAT, _COMPLEX = 2, 4, 5
+WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}  # By size, widest first.
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Layout(NamedTuple):
@@ -107,6 +109,13 @@ def is_raw(tensor: Tensor) -> bool:
 def is_one_stretch(tensor: Tensor) -> bool:
     """Whether raw memory holds its values in row-major order, and it has some."""
     return is_raw(tensor) and tensor.is_contiguous() and tensor.data_ptr() != 0
+
+
+def memory_format_of(tensor: Tensor) -> torch.memory_format:
+    """Channels last if it lies so and in no other way, or else the contiguous format."""
+    order = _CHANNELS_LAST.get(tensor.ndim, torch.contiguous_format)
+    is_last = not tensor.is_contiguous() and tensor.is_contiguous(memory_format=order)
+    return order if is_last else torch.contiguous_format
 
 
 def facts_of(tensor: Tensor) -> Facts:

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from optimgr._columns import Ints, split_by
 from optimgr._kernels.devices import sent
-from optimgr._kernels.layout import is_one_stretch
+from optimgr._kernels.layout import WORDS, is_one_stretch
 from optimgr._kernels.tables import Transfer
 from optimgr._native.tensors import is_dispatch_watched
 
-_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 gather_rows: Callable[[Tensor, Tensor], Tensor] | None = None  # The CPU backend's, once compiled.
 
 
@@ -35,8 +34,8 @@ def copy(transfer: Transfer) -> None:
 def _rows(tensor: Tensor, width: int) -> Tensor:
     memory = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     rows = memory[: len(memory) // width * width].view(-1, width)
-    word = next(size for size in _WORDS if width % size == memory.storage_offset() % size == 0)
-    return rows.view(_WORDS[word])
+    word = next(size for size in WORDS if width % size == memory.storage_offset() % size == 0)
+    return rows.view(WORDS[word])
 
 
 def _ranges(starts: Ints, counts: Ints, device: torch.device) -> Tensor:

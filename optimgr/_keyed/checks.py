@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError
+from optimgr._kernels.devices import sent
 from optimgr._kernels.layout import is_raw
 from optimgr._native.tensors import is_transformed
 
@@ -49,9 +50,8 @@ def ids(given: Any, device: torch.device) -> Tensor:
             f"ids must be integers, not {given.dtype}, which cannot tell large ones apart. Keep "
             "them as int64 from the start."
         )
-    order = torch.contiguous_format
     given = given if given.layout is torch.strided else given.to_dense()
-    return given.to("cpu", torch.int64, copy=True, memory_format=order)  # type: ignore[no-any-return]
+    return sent(given, torch.device("cpu"), torch.int64)
 
 
 def values(given: Any, shape: tuple[int, ...], what: str) -> Tensor:

@@ -12,6 +12,7 @@ from optimgr._columns import Ints, Mask
 from optimgr._errors import InvalidValueError
 from optimgr._kernels.cpu import keys
 from optimgr._kernels.cpu.keys import ID, RECENCY, USAGE
+from optimgr._state.capacity import with_spare
 
 KEYS = ("ids", "usage", "clock")  # Of what is saved.
 _SLOTS_PER_ROW = 1.6
@@ -82,7 +83,7 @@ class Directory:
 
     def reserve(self, size: int, most: int | None) -> None:
         if size > len(self._records):
-            self._move_to(min(size + size // 4, most or 2 * size))
+            self._move_to(with_spare(size, most))
 
     def shrink(self) -> None:
         if self.size < len(self._records):
@@ -102,26 +103,20 @@ class Directory:
     def remove(self, rows: Ints, sources: Ints, destinations: Ints) -> None:
         self.era, self._heap, self.size = self.era + 1, None, self.size - len(rows)
         keys.erase(self._slots, self._records, rows)
-        self._records[destinations], self._born[destinations] = (
-            self._records[sources],
-            self._born[sources],
-        )
+        self._records[destinations] = self._records[sources]
+        self._born[destinations] = self._born[sources]
         keys.enter(self._slots, self._records, destinations)
 
     def _enter(self, rows: Ints, ids: Ints) -> None:
-        self._records[rows, ID], self._records[rows, USAGE], self._born[rows] = (
-            ids,
-            self._tick,
-            self.era,
-        )
+        self._records[rows, ID] = ids
+        self._records[rows, USAGE] = self._tick
+        self._born[rows] = self.era
         keys.enter(self._slots, self._records, rows)
 
     def _move_to(self, capacity: int) -> None:
         records, born = np.zeros((capacity, 2), np.int64), np.zeros(capacity, np.uint32)
-        records[: self.size], born[: self.size] = (
-            self._records[: self.size],
-            self._born[: self.size],
-        )
+        records[: self.size] = self._records[: self.size]
+        born[: self.size] = self._born[: self.size]
         slots = np.zeros(int(capacity * _SLOTS_PER_ROW) + 1, np.int32)
         keys.enter(slots, records, np.arange(self.size))
         self._records, self._born, self._slots = records, born, slots

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from optimgr._columns import Ints
 from optimgr._copying import cloned
-from optimgr._distributed.agreement import agree, digest
+from optimgr._distributed.agreement import agree, checksum
 from optimgr._errors import (
     ConflictError,
     InvalidTypeError,
@@ -120,14 +120,16 @@ class KeyedEmbedding(nn.Module):
             raise InvalidValueError(
                 f"put was given the id {distinct[counts.argmax()]} more than once."
             )
-        self._agree("put", given, values)
+        if replica := ranks.replica_of(self.weight):
+            self._agree(replica, "put", given, values)
         self._run(True, admission.put, self, flat, values)
 
     @never_compiled
     def remove(self, ids: Any) -> None:
         """Forget ids with their state and pending gradient. Unknown ones are skipped."""
         given = checks.ids(ids, self.weight.device)
-        self._agree("remove", given.unique())
+        if replica := ranks.replica_of(self.weight):
+            self._agree(replica, "remove", given.unique())
         self._run(True, admission.remove, self, given.view(-1).numpy())
 
     def ids(self) -> Tensor:
@@ -267,17 +269,10 @@ class KeyedEmbedding(nn.Module):
         self._notes.seen += [ids] if trains else []
         return lookups.read(self, lookups.Found(ids, rows, directory.era, absent, trains))
 
-    def _agree(self, verb: str, *given: Tensor) -> None:
-        if replica := ranks.replica_of(self.weight):
-            sums = [
-                digest(each.cpu().flatten().view(torch.uint8).numpy().tobytes()) for each in given
-            ]
-            agree(
-                replica.ddp.process_group,
-                f"called {verb}() of a KeyedEmbedding",
-                [f"checksums {sums}"],
-            )
-            self.merge_ranks()
+    def _agree(self, replica: Any, verb: str, *given: Tensor) -> None:
+        facts = [f"checksums {list(map(checksum, given))}"]
+        agree(replica.ddp.process_group, f"called {verb}() of a KeyedEmbedding", facts)
+        self.merge_ranks()
 
     def _watch_optimizers(self, wanted: bool) -> None:
         """A plain optimizer would decay the weight, or step others, before it met the gradient."""

@@ -20,11 +20,9 @@ if TYPE_CHECKING:
 
 def replica_of(weight: Tensor) -> Any:
     """None unless ranks share it."""
-    return (
-        next((each for each in parts.listeners if each.shares(weight)), None)
-        if parts.listeners
-        else None
-    )
+    if not parts.listeners:  # Every look-up asks, and a WeakSet is slow to walk even when empty.
+        return None
+    return next((each for each in parts.listeners if each.shares(weight)), None)
 
 
 @attrs.define

@@ -11,22 +11,20 @@ import torch
 from torch import Tensor
 
 from optimgr._kernels.devices import ADDRESSABLE
-from optimgr._kernels.layout import is_raw
+from optimgr._kernels.layout import is_raw, memory_format_of
 from optimgr._native.pages import on_huge_pages
 from optimgr._native.tensors import has_aliases, make_resizable
 
 _HOME = "_optimgr_home"
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def can_have_room(tensor: Tensor) -> bool:
     """Whether its rows lie one after another, in memory that can be sliced."""
-    if not (
-        is_raw(tensor) and tensor.ndim and (tensor.is_cpu or tensor.device.type in ADDRESSABLE)
-    ):
+    if not (is_raw(tensor) and tensor.ndim):
         return False
-    order = _CHANNELS_LAST.get(tensor.ndim, torch.contiguous_format)
-    is_dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=order)
+    if not (tensor.is_cpu or tensor.device.type in ADDRESSABLE):  # The first is quicker to ask.
+        return False
+    is_dense = tensor.is_contiguous(memory_format=memory_format_of(tensor))
     return is_dense and 0 not in tensor.shape[1:]
 
 
@@ -48,9 +46,14 @@ def has_room(tensor: Tensor, rows: int) -> bool:
     )
 
 
+def with_spare(rows: int, most: int | None) -> int:
+    """How many to make room for: a quarter more, up to `most`."""
+    return min(rows + rows // 4, most or 2 * rows)
+
+
 def rehomed(tensor: Tensor, rows: int, most: int | None) -> Tensor:
-    """A copy that has room for so many. If it is growing, for a quarter more, up to `most`."""
-    rows = min(rows + rows // 4, most or 2 * rows) if rows > len(tensor) else len(tensor)
+    """A copy that has room for so many, and for spare ones if it is growing."""
+    rows = with_spare(rows, most) if rows > len(tensor) else len(tensor)
     home = torch.empty(rows * _row_bytes(tensor), dtype=torch.uint8, device=tensor.device)
     return _over(on_huge_pages(home).untyped_storage(), tensor, len(tensor)).copy_(tensor.detach())
 

@@ -58,6 +58,11 @@ class Clocks:
         return [self.ticks, *self.scalars.values()]
 
     @property
+    def all_grids(self) -> list[Tensor]:
+        """With those of the cells that rest."""
+        return self.grids + (self.resting[1].grids if self.resting else [])
+
+    @property
     def differ(self) -> bool:
         return any(bool((grid != grid.flatten()[:1]).any()) for grid in self.grids if grid.ndim)
 
@@ -101,12 +106,11 @@ class Clocks:
             return
         self.take_assignments()
         with unless_out_of_memory():
-            has_begun, self.behind = (
-                (self.by_cell() if self.resting else self).recount(self.entry),
-                False,
-            )
+            has_begun = (self.by_cell() if self.resting else self).recount(self.entry)
+            self.behind = False
         if self.behind:
-            has_begun, self.behind = self.on_host().by_cell().recount(self.entry), False
+            has_begun = self.on_host().by_cell().recount(self.entry)
+            self.behind = False
         if not has_begun:
             show(self.entry, {"step": 0})
         self.attach(self.entry)

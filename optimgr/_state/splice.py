@@ -22,6 +22,15 @@ class Splice:
         return self.size if self.kept is None else len(self.kept)
 
     @property
+    def size_after(self) -> int:
+        return self.survivors + self.added
+
+    @property
+    def adds_fresh(self) -> bool:
+        """Whether it adds slices that inherit nothing."""
+        return self.added > 0 and self.parents is None
+
+    @property
     def only_appends(self) -> bool:
         """Whether every cell keeps its row-major position."""
         return self.kept is None and self.dim == 0
@@ -30,7 +39,7 @@ class Splice:
         return self
 
     def shape_of(self, shape: torch.Size) -> torch.Size:
-        return torch.Size([*shape[: self.dim], self.survivors + self.added, *shape[self.dim + 1 :]])
+        return torch.Size([*shape[: self.dim], self.size_after, *shape[self.dim + 1 :]])
 
     @torch.no_grad()
     def apply(self, tensor: Tensor, fill: Tensor | complex, *, inherit: bool = False) -> Tensor:
@@ -108,6 +117,14 @@ class Swap:
     @property
     def survivors(self) -> int:
         return self.size - len(self.removed)
+
+    @property
+    def size_after(self) -> int:
+        return self.survivors
+
+    @property
+    def adds_fresh(self) -> bool:
+        return False
 
     def as_splice(self) -> Splice:
         kept = torch.arange(self.survivors, device=self.removed.device)

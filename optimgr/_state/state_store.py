@@ -58,9 +58,7 @@ class StateStore:
         self.auto_compact = auto_compact
         self.offloaded: dict[int, tuple[str, ...]] = {}  # By slot, as in `ParamState`.
         self.dropped = 0  # Slots, since `memory.tidy` last ran.
-        self.roomy = (
-            WeakTensorKeyDictionary()
-        )  # Parameters and companions that may have spare rows.
+        self.roomy = WeakTensorKeyDictionary()  # Tensors, managed or not, that may have spare rows.
         self._clocks: dict[int, Clocks] = {}
         self._take_over()
         _LIVE[id(self)] = self
@@ -150,11 +148,11 @@ class StateStore:
 
     def grids(self) -> Iterator[Tensor]:
         """The memory that clocks take."""
-        return (grid for slot, _ in self._all_held() for grid in self.grids_of(slot))
+        return (grid for _, held in self._all_held() for grid in held.all_grids)
 
     def grids_of(self, slot: int) -> list[Tensor]:
         held = self._held(slot, looking=True)
-        return held.grids + (held.resting[1].grids if held.resting else []) if held else []
+        return held.all_grids if held else []
 
     def had_uneven_clocks(self, slot: int) -> bool:
         """Whatever has become of its entry since."""
@@ -272,8 +270,7 @@ class StateStore:
         for grid in clocks.grids:
             region.write(grid, 0)
         if is_oldest and not clocks.recount(entry):
-            self.drop(slots := np.array([slot]))
-            self.begin(slots)
+            self._start_over(slot)
         else:
             self.set_clocks(slot, clocks)
 
@@ -286,8 +283,11 @@ class StateStore:
         if (clocks := self._clocks.get(slot)) is not None and clocks.recount(clocks.entry):
             clocks.attach(clocks.entry)
         else:
-            self.drop(slots := np.array([slot]))
-            self.begin(slots)
+            self._start_over(slot)
+
+    def _start_over(self, slot: int) -> None:
+        self.drop(slots := np.array([slot]))
+        self.begin(slots)
 
     def put(self, slot: int, state: ParamState) -> None:
         """For a slot whose state was dropped, or is this entry. Nothing else may keep `state`."""

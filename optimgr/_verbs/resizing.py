@@ -172,8 +172,7 @@ def _check(store: StateStore, tensor: Tensor, change: Splice | Swap) -> None:
     if keyed.of([tensor]):
         cause = "its rows belong to the ids of a KeyedEmbedding. Call that one's put() or remove()"
     elif slot := table.slot_of(tensor):
-        fresh = isinstance(change, Splice) and change.added > 0 and change.parents is None
-        regions.check_supported(table, tensor, change.dim + 1 if fresh else 0)
+        regions.check_supported(table, tensor, change.dim + 1 if change.adds_fresh else 0)
         conform(store, np.array([slot]), [tensor], values=False)
     elif owner_of(tensor):
         cause = "another manager has it. Resize it through that one"

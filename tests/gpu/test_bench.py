@@ -14,3 +14,8 @@ def test_a_workload_agrees_with_torch(workload, monkeypatch):
     monkeypatch.setattr(machine, "require_room", lambda *args: None)
     small = flags(*(name for name in WORKLOADS[workload].flags if name in TINY))
     assert cli.main(["bench", workload, "--device", "cuda", *small]) == 0
+
+
+@pytest.mark.cuda(only_on="real")
+def test_all_runs_on_a_gpu():
+    assert cli.main(["bench", "all", "--device", "cuda", *flags()]) == 0

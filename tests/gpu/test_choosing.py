@@ -89,6 +89,13 @@ def test_every_kernel_passes_its_check(device, cls, dtype, regional):
 
 
 @pytest.mark.usefixtures("_unchecked")
+def test_a_region_kernel_that_fails_its_check_is_given_up(device, monkeypatch):
+    slightly_wrong_rate(monkeypatch)
+    with pytest.warns(RuntimeWarning, match="Adam step in torch.float32 disagrees"):
+        assert not Backends("triton", known.ADAM).get(Lane(device, torch.float32), regional=True)
+
+
+@pytest.mark.usefixtures("_unchecked")
 @pytest.mark.parametrize("regional", [False, True])
 @pytest.mark.parametrize("plant", [slightly_wrong_rate, wrong_first_state])
 def test_the_check_sees_a_wrong_step_first_or_later(device, monkeypatch, plant, regional):

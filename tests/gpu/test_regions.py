@@ -34,7 +34,8 @@ def test_each_element_steps_only_when_touched(device, launches, cls, kind, dtype
         for optimizer in (manager, stock):
             optimizer.step()
             optimizer.zero_grad()
-    assert [name for name, _ in launches][-2:] == ["step_regions", "tick_regions"]
+    listed = ["list_rows", "sum_stretches"] if kind == "rows" else []
+    assert [name for name, _ in launches] == [*listed, "step_regions", "tick_regions"]
     assert_same(param.cpu().flatten(), torch.stack(cells))
     oldest = max((stock.state[cell] for cell in cells), key=lambda state: state.get("step", 0))
     for key, value in oldest.items():

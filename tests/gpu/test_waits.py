@@ -9,10 +9,12 @@ from torch import optim
 from optimgr import OptimizerManager, part
 from tests.gpu.cases import OPTIONS, assert_alike_across_devices, managed, never_waiting, params_on
 from tests.gpu.iterations import ITERATIONS
-from tests.oracle import train
+from tests.oracle import give_gradients, train
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("_few_are_packed")]
+only_real = pytest.mark.cuda(only_on="real")
 FUSED = {"fused": True}
+TOO_LARGE_TO_PACK = 300_001
 
 
 def trained(device, cls, options, iteration, *, clip=False, overflows=None):
@@ -40,6 +42,19 @@ def check(*args, **options):
     assert_alike_across_devices(
         *trained("cuda", *args, **options), *trained("cpu", *args, **options)
     )
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["default", "fused"])
+@pytest.mark.parametrize("size", [70, pytest.param(TOO_LARGE_TO_PACK, marks=only_real)])
+def test_a_dense_step_never_waits(fused, size):
+    params = params_on("cuda", 8, 5, size, 8)
+    manager = OptimizerManager(optim.AdamW(params, fused=fused))
+    train([(manager, params[:3])], 1)
+    give_gradients(params, seed=1)
+    with never_waiting():
+        for lr in (0.1, 0.2):
+            manager.param_groups[0]["lr"] = lr
+            manager.step()
 
 
 @pytest.mark.parametrize("iteration", ITERATIONS)

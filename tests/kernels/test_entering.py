@@ -9,11 +9,11 @@ from optimgr._optimizers.known import rule_for
 from tests.kernels.only import kernels_only
 from tests.operations.support import OwnCode, refused
 from tests.oracle import assert_trained_alike, give_gradients, make_params, train, twins_of
-from tests.regions.elementwise import OPTIMIZERS, TUNED
+from tests.regions.elementwise import OPTIMIZERS
 
 FLAGS = [
     (name, key)
-    for name in TUNED
+    for name in OPTIMIZERS
     for key, (dtype, _) in rule_for(OPTIMIZERS[name][0]).record.fields.items()
     if dtype.kind == "b" and not key.startswith("is_")
 ]

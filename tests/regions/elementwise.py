@@ -22,7 +22,6 @@ OPTIMIZERS = {
     "Rprop": (optim.Rprop, {"lr": 0.05}),
     "ASGD": (optim.ASGD, {"lr": 0.05, "lambd": 0.1, "t0": 1}),
 }
-TUNED = list(OPTIMIZERS)  # Those that have kernels.
 SCALARS = ("step", "mu_product", "eta", "mu")
 
 

@@ -8,7 +8,7 @@ import optimgr
 from optimgr import OptimizerManager, part
 from tests.kernels.only import kernels_only
 from tests.oracle import assert_same, make_params, twins_of
-from tests.regions.elementwise import OPTIMIZERS, TUNED, Elementwise
+from tests.regions.elementwise import OPTIMIZERS, Elementwise
 
 S = slice
 ROUNDS = [  # The indices of the parts that are used in each step.
@@ -23,7 +23,7 @@ ROUNDS = [  # The indices of the parts that are used in each step.
     [torch.tensor([True, False, False, True, False])],
     [([0, 4, 0], [1, 3, 1]), ...],
 ]
-ROUTES = [(name, "torch") for name in OPTIMIZERS] + [(name, "auto") for name in TUNED]
+ROUTES = [(name, "torch") for name in OPTIMIZERS] + [(name, "auto") for name in OPTIMIZERS]
 
 
 def build(name, backend="auto", shape=(5, 4, 2), dtype=torch.float64, **manager_options):
@@ -69,7 +69,7 @@ def test_parts_of_every_kind_under_a_changing_rate(name, backend):
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])
-@pytest.mark.parametrize("name", TUNED)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_complex_parts(name, backend):
     manager, p, oracle = build(name, backend, dtype=torch.complex128)
     for number, indices in enumerate(ROUNDS):
@@ -217,7 +217,7 @@ def test_a_registered_optimizer_takes_regions():
         assert_same(p, oracle.values)
 
 
-@pytest.mark.parametrize("name", TUNED)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_large_windows_and_rows_on_threads_agree_with_the_optimizers_own_code(name):
     torch.set_num_threads(2)
     cls, options = OPTIMIZERS[name]

@@ -23,7 +23,7 @@ from optimgr._bench.settings import Settings, Stream, flatten, parameters, set_g
 from optimgr._bench.workload import Contender, Entry, Figure, Lap, Memory, Workload, ours
 
 
-def _bytes_in_use(device: str) -> int:
+def bytes_in_use(device: str) -> int:
     gc.collect()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)  # glibc otherwise keeps freed pages resident.
@@ -38,11 +38,11 @@ def _train(settings: Settings, build: Build) -> tuple[int, NDArray[np.float32]]:
     gradients = stream.values(settings.tensors, settings.size)
     set_gradients(params, gradients)
 
-    before = _bytes_in_use(settings.device)
+    before = bytes_in_use(settings.device)
     optimizer = build(params)
     # `track_grads` would not see gradients assigned by hand.
     optimizer.step(only=params) if isinstance(optimizer, OptimizerManager) else optimizer.step()
-    return _bytes_in_use(settings.device) - before, flatten(params).cpu().numpy()
+    return bytes_in_use(settings.device) - before, flatten(params).cpu().numpy()
 
 
 def _measure(settings: Settings, build: Build, threads: int) -> tuple[int, NDArray[np.float32]]:
