@@ -25,7 +25,7 @@ from optimgr._native import optimizers
 from optimgr._native.optimizers import STEPPED, OwnHook, hook_tables
 from optimgr._regions import Index
 from optimgr._results import CompactionResult, LoadResult, PruneResult, Stats, SyncResult
-from optimgr._schedules import layers
+from optimgr._schedules import attach, layers
 from optimgr._state import StateStore, check_unclaimed, settle
 from optimgr._step import gradients
 from optimgr._step.stepper import Stepper
@@ -101,7 +101,7 @@ class OptimizerManager(Optimizer):
         check_unclaimed(table, (p for group in optimizer.param_groups for p in group["params"]))
         backends, engine = Backends(backend, table.rule), engine_for(table, model)
         for scheduler in list(schedulers) if isinstance(schedulers, Iterable) else [schedulers]:
-            table.schedules.attach(scheduler, owners=(optimizer,))
+            attach(scheduler, [table.schedules], None)
 
         @collector_paused()
         def take_over() -> None:
@@ -374,7 +374,7 @@ class OptimizerManager(Optimizer):
     @local(Effect.LOCAL)
     def attach(self, scheduler: LRScheduler) -> None:
         """Keep one more scheduler aligned. It may be built on the manager or on the optimizer."""
-        self._table.schedules.attach(scheduler, owners=(self._table.optimizer, self))
+        attach(scheduler, [self._table.schedules], self)
         self._keep_schedulers()
 
     @local(Effect.LOCAL)

@@ -68,3 +68,12 @@ def test_looks_and_refusals_do_not_warn_and_each_capture_does_once(captured):
             manager.thaw(model[0])
             capture()
     assert len(caught) == 2
+
+
+def test_giving_spare_rows_back_warns(captured):
+    manager, model, capture = captured
+    with pytest.warns(UserWarning, match="grow"):
+        manager.grow(model[0], torch.ones(8), reserve=True)
+    capture()
+    with pytest.warns(UserWarning, match=r"compact\(\).*CUDA graph"):
+        manager.compact(shrink=True)

@@ -1,9 +1,10 @@
 """The attached schedulers of one optimizer, kept in step with its groups."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
+import attrs
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
 from torch.optim.swa_utils import SWALR
@@ -32,6 +33,7 @@ class Schedules:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer: Any = weakref.ref(optimizer)
+        self.among = [self]  # Those of all the optimizers that its manager has.
         self._attached: list[weakref.ref[LRScheduler]] = []
         self._lists: list[Column] = []
         self._lineage = list(range(len(optimizer.param_groups)))
@@ -40,33 +42,48 @@ class Schedules:
         self._retired_at: list[int] | None = None
         self._warned = False
 
-    def attach(self, scheduler: object, *, owners: tuple[Optimizer, ...]) -> None:
-        """Keep `scheduler`, and those nested in it, aligned from now on."""
-        root = _checked(scheduler, owners)
+    def _attaching(self, root: LRScheduler, *, spanning: bool) -> Callable[[], None]:
+        """Check, and return what attaches it. One that is `spanning` schedules all `among`."""
         if root in (known := family(self.roots)):
-            return
+            return lambda: None
         if not (count := len(self._groups)):
             raise ConflictError(
                 f"{type(root).__name__} cannot be attached while the optimizer has no group to "
                 "take its functions and bounds from. Add a group, then build the scheduler."
             )
-        members = family([root])
+        members, total = family([root]), count + (sum(self._around()) if spanning else 0)
         new = [each for each in members if each not in known]
-        columns = [column for each in new for column in lists.columns_of(each, count)]
+        columns = [column for each in new for column in lists.columns_of(each, total)]
         for column in columns:
-            if len(column.read()) != count:
+            if len(column.read()) != total:
                 raise ConflictError(
                     f"{type(column.scheduler).__name__}.{column.name} has {len(column.read())} "
-                    f"entries for {count} groups: the groups changed after it was built. Attach "
+                    f"entries for {total} groups: the groups changed after it was built. Attach "
                     "it before changing them, or build it again."
                 )
 
-        if not self.roots:
-            self._lineage = list(range(count))
-        roots = [each for each in self.roots if each not in members]
-        self._attached = list(map(weakref.ref, [*roots, root]))
-        self._lists += columns
-        self._record_originals()
+        def commit() -> None:
+            if not self.roots:
+                self._lineage = list(range(count))
+            roots = [each for each in self.roots if each not in members]
+            self._attached = list(map(weakref.ref, [*roots, root]))
+            self._lists += [
+                attrs.evolve(c, around=self._around) if spanning else c for c in columns
+            ]
+            self._record_originals()
+
+        return commit
+
+    def _around(self) -> tuple[int, int]:
+        """How many groups the schedulers know of in the optimizers before this one, and after."""
+        counts, at = [len(each._lineage) for each in self.among], self.among.index(self)
+        return sum(counts[:at]), sum(counts[at + 1 :])
+
+    def lists_loaded_early(self, groups: int) -> list[tuple[Column, Sequence[Any]]]:
+        """The spanning lists that fit so many `groups` in all, which `rebuild` cannot tell."""
+        spanning = (c for c in self._columns if c.around and c.kind is not Kind.FUNCTION)
+        whole = (attrs.evolve(column, around=None) for column in spanning)
+        return [(column, column.read()) for column in whole if len(column.read()) == groups]
 
     def base_rate(self, position: int) -> Rate | None:
         """The base rate of a group (its peak, if it has one), or None if nothing records it."""
@@ -194,6 +211,7 @@ class Schedules:
         return {
             "roots": self.roots,
             "lists": [(column.scheduler, column.name, column.kind.name) for column in columns],
+            "spanning": [i for i, column in enumerate(columns) if column.around],
             "lineage": self._lineage,
             "originals": list(map(plain, self._originals.values())),
             "retired": self._retired and plain(self._retired),
@@ -209,6 +227,8 @@ class Schedules:
 
         self._attached = list(map(weakref.ref, fields["roots"]))
         self._lists = [Column(weakref.ref(s), name, Kind[k]) for s, name, k in fields["lists"]]
+        for i in fields.get("spanning", ()):
+            self._lists[i] = attrs.evolve(self._lists[i], around=self._around)
         self._originals = {plain[0]: share(*plain) for plain in fields["originals"]}
         self._retired = fields["retired"] and share(*fields["retired"])
         self._lineage, self._retired_at = list(fields["lineage"]), fields["retired_at"]
@@ -298,22 +318,26 @@ class Schedules:
                 )
 
 
-def _checked(scheduler: object, owners: tuple[Optimizer, ...]) -> LRScheduler:
-    """The torch scheduler in `scheduler`, provided that it schedules one of `owners`."""
+def attach(scheduler: object, among: Sequence[Schedules], manager: object) -> None:
+    """Keep `scheduler`, and those nested in it, aligned with the optimizers that it schedules."""
     found = (each for each in lists.layers(scheduler, "scheduler") if isinstance(each, LRScheduler))
     if (root := next(found, None)) is None:
         raise InvalidTypeError(
             f"{type(scheduler).__name__} is not a scheduler. Pass an instance of "
             "torch.optim.lr_scheduler.LRScheduler."
         )
-    scheduled = lists.layers(getattr(root, "optimizer", None), "optimizer")
-    owned = {id(layer) for owner in owners for layer in lists.layers(owner, "optimizer")}
-    if owned.isdisjoint(map(id, scheduled)):
+    scheduled = set(map(id, lists.layers(getattr(root, "optimizer", None), "optimizer")))
+
+    def is_scheduled(owner: object) -> bool:
+        return not scheduled.isdisjoint(map(id, lists.layers(owner, "optimizer")))
+
+    if not (chosen := [s for s in among if is_scheduled(manager) or is_scheduled(s._optimizer())]):
         raise InvalidValueError(
             f"This {type(root).__name__} schedules another optimizer. Build it on the manager or "
             "on the optimizer that the manager wraps."
         )
-    return root
+    for commit in [each._attaching(root, spanning=len(chosen) > 1) for each in chosen]:
+        commit()
 
 
 def _inherited(column: Column, original: Share, group: Group) -> Any:

@@ -2,8 +2,8 @@
 
 import enum
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import attrs
 import torch
@@ -59,22 +59,34 @@ class Kind(enum.Enum):
 
 @attrs.frozen(eq=False)
 class Column:
-    """One such list, by name, because loading a scheduler's state replaces the object."""
+    """One such list, by name, because loading a scheduler's state replaces the object.
+
+    A scheduler on a manager of several optimizers has one list for all their groups. Each optimizer
+    then has a column of it, which leaves out so many entries `around` its own.
+    """
 
     owner: weakref.ref[LRScheduler]
     name: str
     kind: Kind
+    around: Callable[[], tuple[int, int]] | None = None
 
     @property
     def scheduler(self) -> LRScheduler | None:
         return self.owner()
 
     def read(self) -> Sequence[Any]:
-        return cast("Sequence[Any]", getattr(self.scheduler, self.name))
+        whole: Sequence[Any] = getattr(self.scheduler, self.name)
+        return whole if self.around is None else whole[self._own(len(whole))]
 
     def write(self, entries: Iterable[Any]) -> None:
         # Never in place: state dicts alias these lists, and SequentialLR shares one with a child.
-        setattr(self.scheduler, self.name, list(entries))
+        whole = list(getattr(self.scheduler, self.name))
+        whole[self._own(len(whole))] = entries
+        setattr(self.scheduler, self.name, whole)
+
+    def _own(self, length: int) -> slice:
+        before, after = self.around() if self.around else (0, 0)
+        return slice(before, max(length - after, before))
 
 
 def columns_of(scheduler: LRScheduler, groups: int) -> list[Column]:

@@ -9,6 +9,7 @@ import torch
 from torch.optim import lr_scheduler as lrs
 from torch.optim.swa_utils import SWALR
 
+from optimgr import _schedules
 from optimgr._schedules import SCHEDULER_KEYS, Schedules
 
 STEPS = 14
@@ -143,7 +144,7 @@ class Run:
         self.schedulers = built if isinstance(built, list) else [built]
         self.schedules = Schedules(self.optimizer)
         for scheduler in self.schedulers if attach else ():
-            self.schedules.attach(scheduler, owners=(self.optimizer,))
+            _schedules.attach(scheduler, [self.schedules], None)
         self.optimizer.step()
 
     def __getstate__(self):

@@ -10,12 +10,13 @@ import torch
 from torch.optim import lr_scheduler as lrs
 from torch.optim.swa_utils import SWALR
 
+from optimgr import _schedules
 from optimgr._errors import OptimgrError
 from tests.schedules.cases import CASES, Run, close, marks
 
 
 def attach(run, scheduler):
-    run.schedules.attach(scheduler, owners=(run.optimizer,))
+    _schedules.attach(scheduler, [run.schedules], None)
 
 
 def test_refuses_what_is_not_a_scheduler():
