@@ -10,8 +10,11 @@ from tests.operations.support import ROOT, run_python
 
 LAYERS = [
     ("__init__", "__main__"),
-    ("lightning", "_bench", "_keyed"),
+    ("lightning", "transformers", "_bench", "_keyed"),
+    ("_plans",),
     ("_manager", "_detached"),
+    ("_team",),
+    ("_surgery",),
     ("_wiring", "_distributed"),
     ("_checkpoint", "_step"),
     ("_verbs",),
