@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Concatenate, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,42 +12,49 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
-from optimgr._checkpoint import pickling
-from optimgr._checkpoint.hooks import Hooks
 from optimgr._columns import collector_paused
-from optimgr._distributed.ranks import Ranks, engine_for
-from optimgr._edit import Edit, P, T
-from optimgr._errors import ConflictError, InvalidTypeError
+from optimgr._distributed.ranks import engine_for
+from optimgr._errors import InvalidTypeError
 from optimgr._formats import MANAGER
-from optimgr._guard import Guard
 from optimgr._kernels.routing import Backends
 from optimgr._native import optimizers
 from optimgr._native.optimizers import STEPPED, OwnHook, hook_tables
 from optimgr._regions import Index
 from optimgr._results import CompactionResult, LoadResult, PruneResult, Stats, SyncResult
 from optimgr._schedules import attach, layers
-from optimgr._state import StateStore, check_unclaimed, settle
 from optimgr._step import gradients
-from optimgr._step.stepper import Stepper
-from optimgr._table import Group, ParamTable, follow_groups, keyed
-from optimgr._verbs import freezing, membership, regions, replacing, reporting, resizing, snapshots
+from optimgr._table import Group, groups, keyed
+from optimgr._team import Team, Wrapped, optimizers_in, stepping, views
+from optimgr._verbs import (
+    freezing,
+    membership,
+    regions,
+    replacing,
+    reporting,
+    resizing,
+    snapshots,
+    syncing,
+    targets,
+)
+from optimgr._verbs.freezing import Freezing
 from optimgr._verbs.placement import GroupRef
+from optimgr._verbs.requests import OptimizerRef, Request
 from optimgr._verbs.snapshots import Snapshot
 from optimgr._verbs.spec import Effect, local, verb
-from optimgr._verbs.targets import Target, names_only_managed, slots_named
-from optimgr._wiring import Wiring, is_managed
+from optimgr._verbs.targets import Target
+from optimgr._wiring import is_managed
 
 FrozenState = Literal["keep", "drop", "offload"]
 
 
 def _shared(name: str) -> Any:
-    """An attribute of the wrapped optimizer. Another thread reads it between calls."""
+    """An attribute of what is wrapped. Another thread reads it between calls."""
 
     def read(manager: "OptimizerManager") -> Any:
         with nullcontext() if torch.compiler.is_compiling() else manager._guard.lock:
-            return getattr(manager._table.optimizer, name)
+            return views.read(manager._team.tables, name)
 
-    return property(read, lambda manager, value: setattr(manager._table.optimizer, name, value))
+    return property(read, lambda manager, value: views.write(manager._team.tables, name, value))
 
 
 class OptimizerManager(Optimizer):
@@ -62,7 +69,8 @@ class OptimizerManager(Optimizer):
     parameter's name, a module's path, a glob or `"group:NAME"`. `None` means all that is managed.
 
     Args:
-        optimizer: The optimizer to wrap. It can have one manager at a time.
+        optimizer: The optimizer to wrap, or several in a list or in a dict by name, which then act
+            as one. Each can have one manager at a time.
         model: Gives parameters their names, and lets the manager find normalisation layers. In
             distributed training it is the DDP or `fully_shard` model, and every rank makes the same
             lifecycle calls.
@@ -78,7 +86,7 @@ class OptimizerManager(Optimizer):
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizer: Wrapped,
         model: nn.Module | None = None,
         *,
         schedulers: LRScheduler | Iterable[LRScheduler] = (),
@@ -86,42 +94,40 @@ class OptimizerManager(Optimizer):
         track_grads: bool = False,
         auto_compact: bool = True,
     ) -> None:
-        if not isinstance(optimizer, Optimizer):
-            raise InvalidTypeError(
-                f"OptimizerManager wraps a torch.optim.Optimizer instance, not {optimizer!r:.80}."
-            )
         if model is not None and not isinstance(model, nn.Module):
             raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}.")
-        if is_managed(optimizer):
-            raise ConflictError(
-                f"This {type(optimizer).__name__} already has a manager. Use that one, or call its "
-                "unwrap() first."
-            )
-        table, self._guard = ParamTable(optimizer, model, track_grads=track_grads), Guard()
-        check_unclaimed(table, (p for group in optimizer.param_groups for p in group["params"]))
-        backends, engine = Backends(backend, table.rule), engine_for(table, model)
+        (team := Team(optimizer, model, track_grads=track_grads)).check_free()
+        backends = [Backends(backend, table.rule) for table in team.tables]
+        engine, among = engine_for(team.tables, model), [table.schedules for table in team.tables]
         for scheduler in list(schedulers) if isinstance(schedulers, Iterable) else [schedulers]:
-            attach(scheduler, [table.schedules], None)
+            attach(scheduler, among, None)
 
         @collector_paused()
         def take_over() -> None:
-            follow_groups(table)
-            table.found()
-            self._assemble(table, backends, auto_compact)
-            settle(table, self._store)
-            self._edit(freezing.restart_unattended, table)
-            self._connect(engine)
+            team.take_over(backends, auto_compact)
+            self._lead(team, optimizer)
+            for store in team.stores:
+                store.pack(store.table.everything(), even_if_observed=True)
+            team.ranks.run_on(engine)
 
         try:
-            self._guard.run(True, take_over)
-        except BaseException:  # The caller gets no manager to unwrap, so the optimizer goes back.
-            self.unwrap(force=True) if "_wiring" in vars(self) else table.close()
+            team.guard.run(True, take_over)
+        except BaseException:
+            team.give_up()
             raise
 
     # Membership
 
     @verb(Effect.ADMITS, ordered=True, in_plans=True)
-    def add(self, target: Target, *, group: GroupRef | None = None, **options: Any) -> Group | None:
+    def add(
+        self,
+        target: Target,
+        *,
+        group: GroupRef | None = None,
+        optimizer: OptimizerRef | None = None,
+        warmup: int | None = None,
+        **options: Any,
+    ) -> Group | None:
         """Manage more parameters, with fresh state. Returns their group, or None for no parameters.
 
         `group` names one to join or create. Without it they join the group that started with the
@@ -130,13 +136,18 @@ class OptimizerManager(Optimizer):
 
         A mapping or `named_parameters()` also gives names. Values, gradients and `requires_grad`
         stay. Adding a managed parameter does nothing, unless that would move it, which raises.
+
+        Among several optimizers, `optimizer` or a group that exists says which takes them. With
+        `warmup=n`, each moves `k / n` as far as it otherwise would in the k-th of its next steps.
         """
-        return self._edit(membership.add, self._table, target, group, options)
+        return self._team.edit(membership.add, target, Request(group, optimizer, options, warmup))
 
     @verb(Effect.ADMITS, ordered=True, in_plans=False)
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(
+        self, param_group: dict[str, Any], *, optimizer: OptimizerRef | None = None
+    ) -> None:
         """Add a new group as torch does, but check its options and join it to the schedulers."""
-        self._edit(membership.add_param_group, self._table, param_group)
+        self._team.edit(membership.add_param_group, param_group, optimizer)
 
     @verb(Effect.LIMITS, ordered=False, in_plans=True)
     def remove(self, target: Target) -> None:
@@ -145,12 +156,12 @@ class OptimizerManager(Optimizer):
         Values and `requires_grad` stay: to stop training a layer that is still in use, freeze it.
         The order of the rest is kept, and a group left empty stays until `remove_group`.
         """
-        self._edit(membership.remove, self._table, target)
+        self._team.edit(membership.remove, target)
 
     @verb(Effect.LIMITS, ordered=False, in_plans=False)
     def remove_group(self, group: GroupRef) -> None:
         """Remove a group and its members, even the last. The others keep their schedules."""
-        self._edit(membership.remove_group, self._table, group)
+        self._team.edit(membership.remove_group, group)
 
     @verb(Effect.ADMITS, ordered=True, in_plans=False)
     def replace(
@@ -161,6 +172,7 @@ class OptimizerManager(Optimizer):
         keep_state: bool = False,
         survivors: Index = None,
         dim: int = 0,
+        warmup: int | None = None,
     ) -> None:
         """Give `new` the group, schedule and frozen status of `old`, which is forgotten.
 
@@ -170,29 +182,31 @@ class OptimizerManager(Optimizer):
 
         State starts fresh unless `keep_state`, which needs equal shapes. `survivors` lists the
         slices of `old` along `dim` that lead `new`: they keep their state, and the rest are fresh.
+        For `warmup`, see `add`.
         """
-        asked = old, new, keep_state, survivors, dim
-        self._edit(replacing.replace, self._table, self._store, asked)
+        how = replacing.Replacing(keep_state, survivors, dim, warmup)
+        self._team.edit(replacing.replace, old, new, how)
 
     @verb(Effect.STATE, ordered=True, in_plans=True)
-    def move(self, target: Target, *, group: GroupRef | None = None, **options: Any) -> None:
+    def move(self, target: Target, *, group: GroupRef | None = None, optimizer: OptimizerRef | None = None, **options: Any) -> None:
         """Change the group or the options of the target alone. State and gradients stay.
 
         Joining an existing group takes its options. Otherwise options not given stay as they
         were, rate and schedule included, so a target that spans unlike groups gets a new group for
-        each: `NAME`, `NAME.1`, ...
+        each: `NAME`, `NAME.1`, ... What moves to another `optimizer` starts fresh.
         """
-        self._edit(membership.move, self._table, target, group, options)
+        self._team.edit(membership.move, target, Request(group, optimizer, options))
 
     @verb(Effect.SYNCS, ordered=False, in_plans=False)
-    def sync(self, *, keep_state: bool = False) -> SyncResult:
+    def sync(self, *, keep_state: bool = False, optimizer: OptimizerRef | None = None) -> SyncResult:
         """Catch up after the model or `param_groups` was edited by hand, and say what changed.
 
         Parameters are matched by identity first. A new one under a vanished one's name replaces
         it, fresh unless `keep_state` and the shape is the same. A reshaped one starts fresh. Others
         that are new to the model are added to the first group, and those that left it are removed.
+        Among several optimizers, new ones go to `optimizer`, or stay unmanaged with a warning.
         """
-        return self._edit(replacing.sync, self._table, self._store, keep_state)
+        return self._team.edit(syncing.sync, keep_state, optimizer)
 
     # Freezing
 
@@ -215,8 +229,8 @@ class OptimizerManager(Optimizer):
         With `index`, only that region of each tensor stops: its gradient is ignored.
         """
         if index is None:
-            return self._edit(freezing.freeze, self._table, target, state, hold_stats)
-        return self._edit(regions.freeze, self._table, self._store, target, index, state)
+            return self._team.edit(freezing.freeze, target, Freezing(state, hold_stats))
+        return self._team.edit(regions.freeze, target, index, state)
 
     @verb(Effect.ADMITS, ordered=True, in_plans=True)
     def freeze_except(
@@ -227,14 +241,15 @@ class OptimizerManager(Optimizer):
         state: FrozenState = "keep",
         hold_stats: bool = True,
         group: GroupRef | None = None,
+        optimizer: OptimizerRef | None = None,
         **options: Any,
     ) -> None:
         """`thaw` the target and `freeze` everything else, normalisation layers included.
 
         With `index`, the target's own tensors are frozen too, but for that region.
         """
-        thawing = freezing.Thawing(freezing.thawable(self._table, target), index, group, options)
-        self._edit(freezing.freeze_except, self._table, thawing, state, hold_stats)
+        asked, how = Request(group, optimizer, options), Freezing(state, hold_stats)
+        self._team.edit(freezing.freeze_except, target, index, asked, how)
 
     @verb(Effect.ADMITS, ordered=True, in_plans=True)
     def thaw(
@@ -243,22 +258,25 @@ class OptimizerManager(Optimizer):
         *,
         index: Index = None,
         group: GroupRef | None = None,
+        optimizer: OptimizerRef | None = None,
+        warmup: int | None = None,
         **options: Any,
     ) -> None:
         """Set `requires_grad`, whoever cleared it, and go on from the state that was kept.
 
         With a group or options it also does `move`. A parameter that is not managed is added.
         With `index`, only that region thaws, and whatever else was not training stays frozen.
+        For `optimizer` and `warmup`, see `add`.
         """
-        thawing = freezing.Thawing(freezing.thawable(self._table, target), index, group, options)
-        self._edit(freezing.thaw, self._table, thawing)
+        self._team.edit(freezing.thaw, target, index, Request(group, optimizer, options, warmup))
 
     @verb(Effect.STATE, ordered=False, in_plans=True)
-    def reset_state(self, target: "Target | None" = None, *, index: Index = None) -> None:
-        """Make state and step counts as newly built. Values, gradients and schedulers stay."""
-        if index is None:
-            return self._edit(freezing.reset_state, self._table, target)
-        return self._edit(regions.reset_state, self._table, self._store, target, index)
+    def reset_state(self, target: "Target | None" = None, *, index: Index = None, warmup: int | None = None) -> None:
+        """Make state and step counts as newly built. Values, gradients and schedulers stay.
+
+        For `warmup`, see `add`.
+        """
+        self._team.edit(freezing.reset_state, target, index, warmup)
 
     # Regions and sizes
 
@@ -269,9 +287,9 @@ class OptimizerManager(Optimizer):
         It is for code that makes dense gradients; `optimgr.part` avoids them. Calls add up, and
         `step` and `zero_grad` end them.
         """
-        if engine := self._ranks.engine:
+        if engine := self._team.ranks.engine:
             engine.note_restriction()
-        self._edit(regions.restrict, self._table, self._store, target, index)
+        self._team.edit(regions.restrict, target, index)
 
     @verb(Effect.RESIZES, ordered=True, in_plans=False)
     def grow(
@@ -294,7 +312,7 @@ class OptimizerManager(Optimizer):
         values and state keep up to a quarter of spare rows, which nothing else sees.
         """
         how = resizing.Growing(dim, state_from, reserve)
-        self._edit(resizing.grow, self._table, self._store, p, values, how)
+        self._team.edit(resizing.grow, p, values, how)
 
     @verb(Effect.RESIZES, ordered=False, in_plans=False)
     def prune(
@@ -316,7 +334,7 @@ class OptimizerManager(Optimizer):
         dimension 0 that costs only the rows removed, and the end becomes spare.
         """
         how = resizing.Pruning(keep, dim, keep_order, companions)
-        return self._edit(resizing.prune, self._table, self._store, target, how)
+        return self._team.edit(resizing.prune, target, how)
 
     # Snapshots
 
@@ -329,7 +347,7 @@ class OptimizerManager(Optimizer):
         device: torch.device | str | None = None,
     ) -> Snapshot:
         """Copy values, state and the buffers of covered modules, to `device` if one is given."""
-        return snapshots.take(self._table, self._store if include_state else None, target, device)
+        return snapshots.take(self._team.stores, target, device, with_state=include_state)
 
     @verb(Effect.REWINDS, ordered=False, in_plans=False)
     def restore(self, snapshot: Snapshot) -> None:
@@ -338,7 +356,7 @@ class OptimizerManager(Optimizer):
         It clears the gradients of its parameters and, if it includes state, any state made since.
         Those no longer managed are skipped. Groups, freezing and schedulers stay as they are now.
         """
-        self._edit(snapshots.restore, self._table, self._store, snapshot)
+        self._team.edit(snapshots.restore, snapshot)
 
     # Training
 
@@ -347,18 +365,19 @@ class OptimizerManager(Optimizer):
         self, closure: Callable[[], Any] | None = None, *, only: "Target | None" = None
     ) -> Any:
         """Update what has a gradient and is not frozen. With `only`, look at nothing else."""
-        if engine := self._ranks.engine:
+        if engine := (team := self._team).ranks.engine:
             closure = engine.begin_step(closure, self._guard)
-        listed = gradients.listed(self._table, only)
-        if (overflow := vars(self).get(optimizers.FOUND_INF)) is None:
-            return self._stepper.step(closure, listed)
-        with optimizers.told_of_overflow(self._table.optimizer, overflow):
-            return self._stepper.step(closure, listed)
+        listed, overflow = gradients.listed(team.tables, only), vars(self).get(optimizers.FOUND_INF)
+        if len(listed) > 1:
+            return stepping.step(self, team, closure, listed, overflow)
+        return team.steppers[0].step(closure, listed[0], overflow)
 
     @local(Effect.CLEARS)
     def zero_grad(self, set_to_none: bool = True, *, only: "Target | None" = None) -> None:
         """Clear gradients, as torch does. With `only`, look at nothing else."""
-        gradients.clear(self._table, set_to_none, gradients.listed(self._table, only))
+        tables = self._team.tables
+        for i, listed in enumerate(gradients.listed(tables, only)):
+            gradients.clear(tables[i], set_to_none, listed)
 
     @local(Effect.LOCAL)
     def clip_grad_norm_(self, max_norm: float, norm_type: float | str = 2.0) -> Tensor:
@@ -367,14 +386,14 @@ class OptimizerManager(Optimizer):
         That leaves out frozen and restricted regions, and takes in parts and sparse gradients.
         Returns the norm.
         """
-        if engine := self._ranks.engine:
+        if engine := self._team.ranks.engine:
             engine.before_reading_gradients()
-        return gradients.clip_grad_norm(self._table, self._store, max_norm, norm_type)
+        return gradients.clip_grad_norm(self._team.stores, max_norm, norm_type)
 
     @local(Effect.LOCAL)
     def attach(self, scheduler: LRScheduler) -> None:
-        """Keep one more scheduler aligned. It may be built on the manager or on the optimizer."""
-        attach(scheduler, [self._table.schedules], self)
+        """Keep one more scheduler aligned. It may be built on the manager or on an optimizer."""
+        attach(scheduler, [table.schedules for table in self._team.tables], self)
         self._keep_schedulers()
 
     @local(Effect.LOCAL)
@@ -384,31 +403,30 @@ class OptimizerManager(Optimizer):
         State that someone holds a view of stays where it is, with the rest of its chunk. `shrink`
         also gives spare rows back, which moves parameters as a resize does.
         """
-        return reporting.compact(self._store, max_bytes, shrink)
+        return reporting.compact(self._team.stores, max_bytes, shrink)
 
     # Looking
 
     @local(Effect.REPORTS)
     def group(self, name_or_position: GroupRef) -> Group:
         """The group with that name or position."""
-        return self._table.groups.find(name_or_position).handle
+        return groups.find(targets.records_of(self._team.tables), name_or_position).handle
 
     @property
     @local(Effect.REPORTS)
     def groups(self) -> tuple[Group, ...]:
         """All groups, in the order of `param_groups`."""
-        return tuple(record.handle for record in self._table.groups.records)
+        return tuple(record.handle for record in targets.records_of(self._team.tables))
 
     @local(Effect.REPORTS)
     def __contains__(self, tensor: object) -> bool:
         """Whether this very tensor is managed, or all that a module or a string stands for."""
-        return names_only_managed(self._table, tensor)
+        return targets.names_only_managed(self._team.tables, tensor)
 
     @local(Effect.LOOKS)
     def is_frozen(self, target: Target) -> bool:
         """Whether `freeze` holds for the whole of a tensor, or of every managed one in a target."""
-        slots = slots_named(self._table, target)
-        return len(slots) > 0 and bool(self._table.frozen_now(slots).all())
+        return reporting.is_frozen(self._team.tables, target)
 
     @local(Effect.LOOKS)
     def step_counts(self, p: Tensor | str) -> Tensor:
@@ -416,26 +434,27 @@ class OptimizerManager(Optimizer):
 
         SGD counts none. There, 1 says that an element has momentum.
         """
-        return reporting.step_counts(self._table, self._store, p)
+        return reporting.step_counts(self._team.stores, p)
 
     @local(Effect.LOOKS)
     def frozen_mask(self, p: Tensor | str) -> Tensor:
         """Whether each element is frozen, as a copy that broadcasts to the shape of `p`."""
-        return reporting.frozen_mask(self._table, p)
+        return reporting.frozen_mask(self._team.stores, p)
 
     @local(Effect.REPORTS)
     def stats(self) -> Stats:
         """Counts, state memory, and which backend steps how many tensors and why."""
-        return reporting.stats(self._table, self._store)
+        return reporting.stats(self._team.stores)
 
     @local(Effect.LOOKS)
     def summary(self) -> str:
         """A table of groups and of the model's parts, which stays short however many there are."""
-        return reporting.summary(self._table, reporting.stats(self._table, self._store))
+        return reporting.summary(self._team.stores)
 
     def __repr__(self) -> str:
-        held = f"{len(self._table):,} tensors in {len(self._table.groups.records):,} groups"
-        return f"<OptimizerManager of {self._table.rule.name}: {held}>"
+        tables = self._team.tables
+        held = f"{sum(map(len, tables)):,} tensors in {len(targets.records_of(tables)):,} groups"
+        return f"<OptimizerManager of {' and '.join(table.rule.name for table in tables)}: {held}>"
 
     # Checkpoints
 
@@ -448,8 +467,7 @@ class OptimizerManager(Optimizer):
         """
         from optimgr._checkpoint import saving  # Loaded on first use, like `loading`.
 
-        hooks = Hooks(self, self._table.optimizer, "state_dict", self._guard)
-        return saving.save(self._table, self._store, hooks)
+        return saving.save(self, self._team.stores)
 
     @verb(Effect.REWINDS, ordered=False, in_plans=False)
     def load_state_dict(  # type: ignore[override]
@@ -465,44 +483,48 @@ class OptimizerManager(Optimizer):
         It matches by name, checks shapes, keeps dtypes and copies. Parameter values are not in it.
         Load the schedulers' own state afterwards. With `strict=False` it loads what fits and
         returns what did not. `by_position=True` vouches for the order where names are missing.
-        `state_dict` is torch's name for `saved`.
+        `state_dict` is torch's name for `saved`. For several optimizers it may also be their
+        separate checkpoints, in a list or by name.
         """
-        from optimgr._checkpoint import loading
+        from optimgr._checkpoint import fitting, loading
 
-        hooks = Hooks(self, self._table.optimizer, "load_state_dict", self._guard)
-        request = loading.Request(state_dict if saved is None else saved, strict, by_position)
-        return self._edit(loading.load, self._table, self._store, hooks, request)
+        how = fitting.Matching(strict, by_position)
+        return self._team.edit(loading.load, self, state_dict if saved is None else saved, how)
 
     @local(Effect.REDIRECTS)
-    def unwrap(self, *, force: bool = False) -> Optimizer:
-        """Give back the plain optimizer, with ordinary state and none of the manager's hooks.
+    def unwrap(self, *, force: bool = False) -> Any:
+        """Give back what was wrapped, with ordinary state and none of the manager's hooks.
 
         Frozen parameters keep `requires_grad` off, but held normalisation layers are released and
         schedulers are no longer aligned. The manager refuses all further calls. Without `force` it
-        refuses while step counts differ within a tensor or a region is frozen.
+        refuses while step counts differ within a tensor, a region is frozen or a warm-up runs.
         """
-        return self._edit(self._wiring.unwrap, force)
+        plain = self._team.edit(self._team.unwrap, force)
+        given, members = self._kept[0] if self._kept else (plain, self._team.optimizers)
+        is_as_it_was = given is plain or [*(given.values() if isinstance(given, Mapping) else given)] == members
+        return given if is_as_it_was else plain
 
     # Being an Optimizer. Other attributes are not forwarded: GradScaler would take a fused
     # optimizer's private flags for the manager's, and apply gradients that are still scaled.
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        table, is_own_step = self._table, type(self).step is OptimizerManager.step
-        is_fused = table.rule.stock and all(g.get("fused") for g in table.optimizer.param_groups)
-        unpin = partial(keyed.note_step, table, None) if keyed.among(table) else None
-        return optimizers.meet_scaler(
-            self, is_fused and is_own_step and table.rule.elementwise, unpin
-        )
+        tables, is_own_step = self._team.tables, type(self).step is OptimizerManager.step
+        is_fused = all(group.get("fused") for group in self.param_groups)
+        is_fused &= all(table.rule.stock and table.rule.elementwise for table in tables)
+        pinning = list(filter(keyed.among, tables))
+        unpin = (lambda: [keyed.note_step(table, None) for table in pinning]) if pinning else None
+        return optimizers.meet_scaler(self, is_fused and is_own_step, unpin)
 
     @property
     def _opt_called(self) -> bool:
         """For a scheduler that was built on the manager, and may outlast it."""
-        return self._table.is_closed or STEPPED in vars(self._table.optimizer)
+        return self._team.is_closed or any(STEPPED in vars(each) for each in self._team.optimizers)
 
     @_opt_called.setter
     def _opt_called(self, _: bool) -> None:
-        vars(self._table.optimizer)[STEPPED] = True
+        for optimizer in self._team.optimizers:
+            vars(optimizer)[STEPPED] = True
 
     param_groups = _shared("param_groups")
     state = _shared("state")
@@ -511,12 +533,12 @@ class OptimizerManager(Optimizer):
     train, eval = _shared("train"), _shared("eval")
 
     def register_step_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        """Run `hook(manager, args, kwargs)` before each step, of the manager or the optimizer."""
-        return self._hook(self._table.optimizer.register_step_pre_hook, hook)
+        """Run `hook(manager, args, kwargs)` before each step, also a lone optimizer's own."""
+        return self._hook("register_step_pre_hook", hook)
 
     def register_step_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        """Run `hook(manager, args, kwargs)` after each step, of the manager or the optimizer."""
-        return self._hook(self._table.optimizer.register_step_post_hook, hook)
+        """Run `hook(manager, args, kwargs)` after each step, also a lone optimizer's own."""
+        return self._hook("register_step_post_hook", hook)
 
     def __copy__(self) -> "OptimizerManager":
         # Not `step`: a scheduler leaves one there that is bound to this very object.
@@ -525,77 +547,59 @@ class OptimizerManager(Optimizer):
         return twin
 
     def __getstate__(self) -> Any:
-        table, store = self._table, self._store
-        fields = {
-            "optimizer": table.optimizer,
-            "model": table.model,
-            "backend": store.backends.choice,
-            "track_grads": table.tracker is not None,
-            "auto_compact": store.auto_compact,
-            "unwrapped": table.is_closed,
-        }
-        return MANAGER.pickle(fields if table.is_closed else fields | self._facts())
+        team = self._team
+        return MANAGER.pickle(team.settings() | ({} if team.is_closed else self._facts()))
 
     def __setstate__(self, state: Any) -> None:
-        optimizer = (fields := MANAGER.unpickle(state))["optimizer"]
-        if is_managed(optimizer) and not fields["unwrapped"]:  # A shallow copy has come first.
-            vars(self).update(vars(optimizer.add_param_group.act.args[0]), _kept=[optimizer])
+        wrapped = (fields := MANAGER.unpickle(state))["optimizer"]
+        first, *_ = members = list(optimizers_in(wrapped).values())
+        if is_managed(first) and not fields["unwrapped"]:  # A shallow copy has come first.
+            twin = first.add_param_group.act.args[0].args[0]  # type: ignore[attr-defined]
+            vars(self).update(vars(twin), _kept=[(wrapped, members)])
             return
-        table = ParamTable(optimizer, fields["model"], track_grads=fields["track_grads"])
-        backends = Backends("torch" if fields["unwrapped"] else fields["backend"], table.rule)
-        self._guard = Guard()
-        self._assemble(table, backends, fields["auto_compact"])
-        if fields["unwrapped"]:
-            table.close()
-        else:
-            pickling.from_fields(table, self._store, fields)
-            self._connect(engine_for(table, table.model), packing=False)
-            self._kept[1:] = table.schedules.roots  # Nothing else may have come along to hold them.
+        self._lead(team := Team.unpickled(fields), wrapped)
+        if not team.is_closed:
+            team.ranks.run_on(engine_for(team.tables, team.model))
+            self._kept[1:] = self._schedulers()  # Nothing else may have come along to hold them.
 
     # Its parts
 
-    def _assemble(self, table: ParamTable, backends: Backends, auto_compact: bool) -> None:
+    def _lead(self, team: Team, wrapped: Wrapped) -> None:
         """Trainers make proxies that copy these attributes, so none is ever assigned again."""
         # Optimizer.__init__ is left out: it would make global step hooks fire twice.
-        vars(self).update(hook_tables("state_dict", "load_state_dict"))
-        guard, self._table, self._ranks = self._guard, table, Ranks()
-        self._store = store = StateStore(table, backends, guard, auto_compact=auto_compact)
-        self._stepper = Stepper(table, store, guard)
-        self._wiring = Wiring(table, store, self._stepper, guard)
-        self._kept: list[object] = [table.optimizer]  # The parts refer to these only weakly.
+        vars(self).update(hook_tables("state_dict", "load_state_dict", "step"))
+        self._team, self._guard = team, team.guard
+        self._kept: list[Any] = [(wrapped, team.optimizers)]  # The team's references are weak.
+        if not team.is_closed:
+            self._keep_schedulers()
+            team.connect(partial(OptimizerManager.add_param_group, self._without_kept()))
 
-    def _connect(self, engine: Any, *, packing: bool = True) -> None:
-        self._keep_schedulers()
-        self._wiring.connect(partial(OptimizerManager.add_param_group, self._without_kept()))
-        if packing:
-            self._store.pack(self._table.everything(), even_if_observed=True)
-        self._ranks.run_on(engine)
+    def _schedulers(self) -> list[Any]:
+        return [root for table in self._team.tables for root in table.schedules.roots]
 
     def _keep_schedulers(self) -> None:
         """But not one that is built on a manager. That cycle would keep the weights alive."""
         self._kept[1:] = [
             root
-            for root in self._table.schedules.roots
+            for root in self._schedulers()
             if not any(isinstance(each, OptimizerManager) for each in layers(root, "optimizer"))
         ]
 
     def _without_kept(self) -> "OptimizerManager":
-        """A twin that the optimizer can hold without a cycle."""
+        """A twin that an optimizer can hold without a cycle."""
         twin = OptimizerManager.__copy__(self)
         twin._kept = []
         return twin
 
-    def _edit(self, write: Callable[Concatenate[Edit, P], T], *args: P.args, **kw: P.kwargs) -> T:
-        return Edit(self._table, self._store, self._guard).run(write, *args, **kw)
-
     @local(Effect.REPORTS)
     def _facts(self) -> dict[str, Any]:
-        return pickling.to_fields(self._table, self._store)
+        return self._team.facts()
 
     @local(Effect.LOCAL)
-    def _hook(
-        self, register: Callable[..., RemovableHandle], hook: Callable[..., Any]
-    ) -> RemovableHandle:
-        me, twin, handles = weakref.ref(self), self._without_kept(), self._wiring.handles
-        handles.append(register(OwnHook(lambda _, args, kwargs: hook(me() or twin, args, kwargs))))
+    def _hook(self, register: str, hook: Callable[..., Any]) -> RemovableHandle:
+        if (team := self._team).is_several:
+            return getattr(Optimizer, register)(self, hook)  # type: ignore[no-any-return]
+        me, twin, handles = weakref.ref(self), self._without_kept(), team.wirings[0].handles
+        own = OwnHook(lambda _, args, kwargs: hook(me() or twin, args, kwargs))
+        handles.append(getattr(team.optimizers[0], register)(own))
         return handles[-1]

@@ -12,7 +12,7 @@ from optimgr._errors import warn
 from optimgr._guard import Guard
 from optimgr._native.optimizers import STEPPED, OwnHook, is_step_watched
 from optimgr._state import StateStore, catch_up, conform, memory, unparked
-from optimgr._step.gradients import refuse_regions
+from optimgr._step.gradients import refuse_extras
 from optimgr._step.stepper import Stepper
 from optimgr._table import METADATA_KEY, GroupWatch, ParamTable, roster
 
@@ -40,18 +40,17 @@ class Wiring:
         if not self._table.rule.stock:
             self.handles.append(optimizer.register_step_post_hook(OwnHook(self._after_step)))
 
-    def unwrap(self, edit: Edit, force: bool) -> Optimizer:
+    def unwrap(self, edit: Edit, force: bool) -> None:
         """Leave the optimizer with a plain dict of tensors that each own their memory."""
         table, store = self._table, self._store
         if not force:
-            refuse_regions(table, store, "unwrap() would lose that. Pass force=True to accept it.")
+            refuse_extras(table, store, "unwrap() would lose that. Pass force=True to accept it.")
         slots = unparked(table, *roster(table))
         conform(store, slots, table.tensors_at(slots), values=False)
         for slot, items in memory.own_copies(store).items():
             edit.then(store.amend, slot, items, ())
         edit.then(self.disconnect)
         edit.hold(table.holds.layers(), held=False)
-        return table.optimizer
 
     def disconnect(self) -> None:
         optimizer = self._table.optimizer
@@ -97,7 +96,7 @@ def is_managed(optimizer: Any) -> bool:
     """Whether it, or an optimizer that it wraps in turn, has a manager or is one."""
     while isinstance(optimizer, Optimizer):
         held = vars(optimizer)
-        if isinstance(held.get("add_param_group"), OwnHook) or type(held.get("_wiring")) is Wiring:
+        if isinstance(held.get("add_param_group"), OwnHook) or type(held.get("_guard")) is Guard:
             return True
         optimizer = held.get("optimizer")
     return False

@@ -15,8 +15,7 @@ from optimgr._errors import InvalidValueError, suggest
 from optimgr._optimizers.known import rule_for
 from optimgr._optimizers.rule import Rule
 from optimgr._results import LoadResult
-from optimgr._table import ParamTable, keyed, model as tree
-from optimgr._table.names import generated
+from optimgr._table import ParamTable, Tables, keyed, model as tree
 from optimgr._verbs import membership
 
 _Named = Mapping[str, Tensor]
@@ -28,6 +27,11 @@ _DTYPE = re.compile(r"(?<=[:,\[])[a-z]\w*")  # In an outline.
 _MOST_STEPS = 1 << 53
 
 
+class Matching(NamedTuple):
+    strict: bool
+    by_position: bool
+
+
 class Fit(NamedTuple):
     members: dict[int, Tensor]  # By position: every tensor that joins its saved group.
     loaded: dict[int, Tensor]  # Those of them that also take their saved state.
@@ -36,12 +40,36 @@ class Fit(NamedTuple):
     result: LoadResult
 
 
-def fit(
-    table: ParamTable, checkpoint: Checkpoint, slots: Ints, *, strict: bool, by_position: bool
+class Company(NamedTuple):
+    """What one optimizer must know of the manager's others."""
+
+    given: _Named  # The tensors that were given a name, under any of them.
+    elsewhere: set[str]  # The names that were saved under the others.
+
+
+def fit_all(
+    tables: Tables, checkpoints: list[Checkpoint], rosters: list[Ints], how: Matching
+) -> list[Fit]:
+    given = {name: t.tensors[slot] for t in tables for name, slot in t.names.bearers.items()}
+    fits, owners = list[Fit](), dict[int, ParamTable]()
+    for table, checkpoint, slots in zip(tables, checkpoints, rosters, strict=True):
+        others = (other.names or () for other in checkpoints if other is not checkpoint)
+        fits.append(_fit(table, checkpoint, slots, Company(given, set().union(*others)), how))
+        for p in [*fits[-1].members.values(), *table.tensors_at(fits[-1].missing)] if tables[1:] else ():
+            if (other := owners.setdefault(id(p), table)) is not table:
+                raise InvalidValueError(
+                    f"This checkpoint would put {table.describe(p)} in both {other.title} and "
+                    f"{table.title}. Build the optimizers as they were when saved."
+                )
+    return fits
+
+
+def _fit(
+    table: ParamTable, checkpoint: Checkpoint, slots: Ints, company: Company, how: Matching
 ) -> Fit:
     metadata, rule = checkpoint.metadata, table.rule
     from_torch = any(rule_for(cls).stock for cls in type(table.optimizer).__mro__)
-    tensors, missing = match(table, checkpoint, slots, by_position=by_position)
+    tensors, missing = _match(table, checkpoint, slots, company, by_position=how.by_position)
     members, loaded, causes, unexpected, seen = {}, {}, {}, [], set()
     tables = keyed.of(tensor for tensor in tensors if tensor is not None)
     for position, tensor in enumerate(tensors):
@@ -68,13 +96,14 @@ def fit(
     held = layers.find(table, wanted)
     names = checkpoint.names or []
     if checkpoint.names is None and (unexpected or causes):
-        names = table.names_of(slots) + list(map(generated, range(len(slots), len(tensors))))
+        surplus = map(table.names.generated, range(len(slots), len(tensors)))
+        names = [*table.names_of(slots), *surplus]
     result = LoadResult(
         missing=tuple(table.names_of(missing)) if len(missing) else (),
         unexpected=(*(names[i] for i in unexpected), *(n for n in wanted if n not in held)),
         mismatched=tuple(names[i] for i in causes),
     )
-    if result != LoadResult() and (strict or rule.couples_tensors):
+    if result != LoadResult() and (how.strict or rule.couples_tensors):
         raise InvalidValueError(_explain(table, result, list(causes.values())))
     if rule.couples_tensors:
         _check_history(table, checkpoint, list(members.values()))
@@ -166,14 +195,14 @@ def _explain(table: ParamTable, result: LoadResult, causes: list[str]) -> str:
     return "\n".join(lines)
 
 
-def match(
-    table: ParamTable, checkpoint: Checkpoint, slots: Ints, *, by_position: bool
+def _match(
+    table: ParamTable, checkpoint: Checkpoint, slots: Ints, company: Company, *, by_position: bool
 ) -> tuple[list[Tensor | None], Ints]:
     """The tensor for each position, if there is one, and the slots that it should have had too.
 
     `slots` are all that are managed, in order. Those in neither result left before the save.
     """
-    metadata, names = checkpoint.metadata, checkpoint.names
+    metadata, names, given = checkpoint.metadata, checkpoint.names, company.given
     nameless = table.model is None and not table.names.given
     if by_position or names is None or (metadata is None and nameless):
         sizes, present = checkpoint.sizes, [record.size for record in table.groups.records]
@@ -188,10 +217,9 @@ def match(
         return [*table.tensors_at(slots[:count]), *surplus], slots[count:]
 
     in_model = dict(tree.parameters(table.model))
-    given = {name: table.tensors[slot] for name, slot in table.names.bearers.items()}
-    sources = [given | in_model] * len(names)
+    sources = [{**given, **in_model}] * len(names)
     if metadata is not None:
-        given_first, numbered = in_model | given, _numbered(table, metadata, slots)
+        given_first, numbered = {**in_model, **given}, _numbered(table, metadata, slots)
         for position in metadata.given:
             sources[position] = given_first
         for position in metadata.generated:
@@ -199,7 +227,8 @@ def match(
     tensors = list(map(_look_up, sources, names))
     left = np.setdiff1d(slots, table.slots_of([t for t in tensors if t is not None]))
     if metadata is not None and len(left):
-        left = left[~np.isin(left, _dismissed(table, metadata, in_model, left))]
+        gone = {*metadata.unmanaged, *metadata.departed, *company.elsewhere}
+        left = left[~np.isin(left, _dismissed(table, gone, in_model, left))]
     return tensors, left[table.in_order(left)]
 
 
@@ -223,13 +252,12 @@ def _numbered(table: ParamTable, metadata: Metadata, slots: Ints) -> dict[str, T
             "model=, named_parameters() or a mapping, or manage them in the saved order and pass "
             "by_position=True."
         )
-    names = map(generated, table.columns.serial[slots].tolist())
+    names = map(table.names.generated, table.columns.serial[slots].tolist())
     return dict(zip(names, table.tensors_at(slots), strict=True))
 
 
-def _dismissed(table: ParamTable, metadata: Metadata, in_model: _Named, slots: Ints) -> list[int]:
+def _dismissed(table: ParamTable, gone: set[str], in_model: _Named, slots: Ints) -> list[int]:
     """Those of `slots` that the saved run did without, or that the model no longer holds."""
-    gone = {*metadata.unmanaged, *metadata.departed}
     present = {table.slot_of(tensor) for tensor in in_model.values()}
     named = {table.slot_of(in_model[name]) for name in gone & in_model.keys()}
     named |= table.names.last_seen.keys() - present

@@ -15,23 +15,27 @@ def overrides(optimizer: Optimizer, method: str) -> bool:
 
 
 class Hooks:
-    """Those on one `method` that are ours to run: from the outside in, and then back."""
+    """Those of one optimizer or manager on one `method`."""
 
-    def __init__(self, manager: Optimizer, optimizer: Optimizer, method: str, guard: Guard) -> None:
-        self._owners = [manager] if overrides(optimizer, method) else [manager, optimizer]
-        self._method, self._guard = method, guard
-        self.postponed: list[tuple[Optimizer, Callable[..., Any]]] = []
+    def __init__(self, owner: Optimizer, method: str, guard: Guard, *, ours: bool = True) -> None:
+        """They are not `ours` to run where a `method` is called that runs them itself."""
+        self._owner, self._method, self._guard, self._ours = owner, method, guard, ours
+        self.postponed: list[Callable[..., Any]] = []
 
-    def before(self, *saved: dict[str, Any]) -> Any:
-        return self._run([], self._owners, "pre", saved)
+    @classmethod
+    def of_wrapped(cls, optimizer: Optimizer, method: str, guard: Guard) -> "Hooks":
+        return cls(optimizer, method, guard, ours=not overrides(optimizer, method))
 
-    def after(self, *saved: dict[str, Any]) -> Any:
-        return self._run(self.postponed, self._owners[::-1], "post", saved)
+    def before(self, *saved: Any) -> Any:
+        return self._run([], "pre", saved)
 
-    def _run(self, first: list[Any], owners: list[Optimizer], when: str, saved: Any) -> Any:
+    def after(self, *saved: Any) -> Any:
+        return self._run(self.postponed, "post", saved)
+
+    def _run(self, first: list[Any], when: str, saved: Any) -> Any:
         """A hook that is given the dict may return another."""
-        kind = f"{self._method}_{when}"
-        for owner, hook in first + [(o, h) for o in owners for h in registered_hooks(o, kind)]:
-            result = None if isinstance(hook, OwnHook) else self._guard.aside(hook, owner, *saved)
+        registered = registered_hooks(self._owner, f"{self._method}_{when}") if self._ours else []
+        for hook in (hook for hook in first + registered if not isinstance(hook, OwnHook)):
+            result = self._guard.aside(hook, self._owner, *saved)
             saved = (result,) if saved and result is not None else saved
         return saved[0] if saved else None

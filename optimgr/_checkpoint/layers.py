@@ -44,17 +44,21 @@ def describe(model: nn.Module | None) -> dict[str, Any]:
     return {"padding_rows": rows, "norm_groups": groups}
 
 
-def restore(edit: Edit, table: ParamTable, metadata: Metadata, fit: "Fit") -> None:
-    """Layers whose parameters the checkpoint does not know stay as they are."""
+def restore_sizes(edit: Edit, metadata: Metadata, fit: "Fit") -> None:
     loaded, rows, groups = set(fit.loaded.values()), metadata.padding_rows, metadata.norm_groups
-    for path, layer in tree.modules(table.model if rows or groups else None):
+    for path, layer in tree.modules(edit.table.model if rows or groups else None):
         if (path in rows or path in groups) and loaded.intersection(tree.direct_parameters(layer)):
             if path in rows and isinstance(layer, nn.Embedding | nn.EmbeddingBag):
                 edit.then(setattr, layer, "padding_idx", rows[path])
             elif path in groups and isinstance(layer, nn.GroupNorm):
                 edit.then(vars(layer).setdefault, REGROUPED, layer.num_groups)
                 edit.then(setattr, layer, "num_groups", groups[path])
-    wanted, strangers = dict(fit.held), set(table.tensors_at(fit.missing))
-    spare = (item for item in table.holds.layers().items() if item[0] not in wanted)
+
+
+def restore_holds(edit: Edit, fits: "list[Fit]") -> None:
+    """Layers whose parameters the checkpoint does not know stay as they are."""
+    wanted, pairs = dict(item for fit in fits for item in fit.held), zip(edit.tables, fits, strict=True)
+    strangers = {tensor for table, fit in pairs for tensor in table.tensors_at(fit.missing)}
+    spare = (item for item in edit.table.holds.layers().items() if item[0] not in wanted)
     edit.hold({k: v for k, v in spare if strangers.isdisjoint(tree.direct_parameters(k))}, False)
     edit.hold(wanted)

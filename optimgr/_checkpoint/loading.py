@@ -2,18 +2,22 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from itertools import chain
+from typing import Any
 
+import attrs
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from optimgr._checkpoint import fitting, layers, reading, regrouping, staging
-from optimgr._checkpoint.fitting import Fit
+from optimgr._checkpoint import fitting, layers, reading, regrouping, several, staging
+from optimgr._checkpoint.fitting import Fit, Matching
+from optimgr._checkpoint.reading import Checkpoint
 from optimgr._checkpoint.hooks import Hooks
 from optimgr._checkpoint.metadata import Metadata
 from optimgr._checkpoint.staging import Staged
-from optimgr._columns import collector_paused
+from optimgr._columns import Ints, collector_paused
 from optimgr._edit import Edit
 from optimgr._errors import InvalidTypeError, InvalidValueError
 from optimgr._results import LoadResult
@@ -22,50 +26,74 @@ from optimgr._table import ParamTable, model as tree, roster
 from optimgr._verbs import membership
 
 
-class Request(NamedTuple):
-    saved: object
-    strict: bool
-    by_position: bool
+def load(edit: Edit, manager: Optimizer, saved: object, how: Matching) -> LoadResult:
+    """Hooks run from the outside in, and then back."""
+    guard, method = edit.store.guard, "load_state_dict"
+    outer = Hooks(manager, method, guard)
+    inner = [Hooks.of_wrapped(table.optimizer, method, guard) for table in edit.tables]
+    saved = outer.before(dict(saved)) if isinstance(saved, Mapping) else saved
+    parts = list(map(Hooks.before, inner, map(_as_dict, several.split(edit.tables, saved))))
+    with collector_paused(), torch.inference_mode(False), torch.no_grad():
+        checkpoints = [_read(t, part, how.strict) for t, part in zip(edit.tables, parts, strict=True)]
+        rosters = list(map(_present, edit.stores))
+        fits = fitting.fit_all(edit.tables, checkpoints, rosters, how)
+        for job in zip(edit.each, inner, checkpoints, fits, rosters, strict=True):
+            _write(*job)
+        if any(checkpoint.metadata for checkpoint in checkpoints):
+            layers.restore_holds(edit, fits)
+        edit.apply()
+    for hooks in (*inner, outer):
+        hooks.after()
+    by_kind = zip(*(attrs.astuple(fit.result, recurse=False) for fit in fits), strict=True)
+    return LoadResult(*(tuple(dict.fromkeys(chain(*names))) for names in by_kind))
 
 
-def load(
-    edit: Edit, table: ParamTable, store: StateStore, hooks: Hooks, asked: Request
-) -> LoadResult:
-    saved, strict, by_position = asked
+def _as_dict(saved: object) -> dict[str, Any]:
     if not isinstance(saved, Mapping):
         raise InvalidTypeError(f"Loading takes the dict from state_dict(), not {saved!r:.80}.")
-    saved = hooks.before(dict(saved))
-    with collector_paused(), torch.inference_mode(False), torch.no_grad():
-        metadata = (checkpoint := reading.read(saved, strict=strict)).metadata
-        if strict and metadata is not None and metadata.optimizer != table.rule.name:
-            raise InvalidValueError(
-                f"This checkpoint is from {metadata.optimizer}, and the manager wraps "
-                f"{table.rule.name}. Build the same optimizer, or pass strict=False if its state "
-                "means the same."
-            )
-        catch_up(table, store, settling=False)
-        slots, _ = roster(table)
-        catch_up(table, store, settling=True)
-        fit = fitting.fit(table, checkpoint, slots, strict=strict, by_position=by_position)
-        table.columns.reserve(len(fit.members))
-        staged = staging.stage(edit, store, checkpoint, fit)
-        if table.rule.stock:
-            edit.then(regrouping.write, table, staged.drafts)
-        else:
-            staging.load_by_class(edit, store, hooks, staged)
+    return dict(saved)
 
-        edit.restart_reshaped(slots.tolist())
-        if metadata is not None:
-            edit.then(_restore_leavers, table, metadata)
-        edit.rearrange(partial(regrouping.commit, table, checkpoint, fit, staged.drafts))
-        edit.then(_install, table, store, staged)
-        if metadata is not None:
-            edit.then(_restore_flags, table, metadata, fit)
-            layers.restore(edit, table, metadata, fit)
-        edit.then(lambda: store.begin((now := table.everything())[~table.frozen_now(now)]))
-        edit.apply()
-    hooks.after()
-    return fit.result
+
+def _read(table: ParamTable, saved: dict[str, Any], strict: bool) -> Checkpoint:
+    metadata = (checkpoint := reading.read(saved, strict=strict)).metadata
+    if strict and metadata is not None and metadata.optimizer != table.rule.name:
+        raise InvalidValueError(
+            f"This checkpoint is from {metadata.optimizer}, and the manager wraps {table.title}. "
+            "Build the same optimizer, or pass strict=False if its state means the same."
+        )
+    return checkpoint
+
+
+def _present(store: StateStore) -> Ints:
+    """The slots in order, after whatever the hooks have done."""
+    catch_up(store.table, store, settling=False)
+    slots, _ = roster(store.table)
+    catch_up(store.table, store, settling=True)
+    return slots
+
+
+def _write(edit: Edit, hooks: Hooks, checkpoint: Checkpoint, fit: Fit, slots: Ints) -> None:
+    table, store, metadata = edit.table, edit.store, checkpoint.metadata
+    table.columns.reserve(len(fit.members))
+    staged = staging.stage(edit, store, checkpoint, fit)
+    if table.rule.stock:
+        edit.then(regrouping.write, table, staged.drafts)
+    else:
+        staging.load_by_class(edit, store, hooks, staged)
+
+    edit.restart_reshaped(slots.tolist())
+    if metadata is not None:
+        edit.then(_restore_leavers, table, metadata)
+    edit.rearrange(partial(regrouping.commit, table, checkpoint, fit, staged.drafts))
+    edit.then(_install, table, store, staged)
+    edit.warm_up(list(fit.loaded.values()) if table.warmups else [], (0, 0))
+    if metadata is not None:
+        edit.then(_restore_flags, table, metadata, fit)
+        layers.restore_sizes(edit, metadata, fit)
+        if warming := sorted(metadata.warmups.keys() & fit.loaded.keys()):
+            table.warmups.reserve(len(table.tensors) + len(fit.members))
+            edit.warm_up([fit.loaded[i] for i in warming], [metadata.warmups[i] for i in warming])
+    edit.then(lambda: store.begin((now := table.everything())[~table.frozen_now(now)]))
 
 
 def _restore_leavers(table: ParamTable, metadata: Metadata) -> None:

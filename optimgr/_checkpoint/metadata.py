@@ -89,13 +89,14 @@ class Metadata:
     clocks: dict[int, Grids]
     frozen_cells: dict[int, Tensor]
     ids: dict[int, str] = attrs.Factory(dict)
+    warmups: dict[int, list[int]] = attrs.Factory(dict)
 
     def __attrs_post_init__(self) -> None:
         count = len(self.names)
         if not count == len(self.kind_of) == sum(group.size for group in self.groups):
             raise ValueError("names, kinds and groups disagree on the number of parameters")
         positions = [*self.given, *self.generated, *self.frozen, *self.no_grad, *self.offloaded]
-        positions += [*self.regional, *self.clocks, *self.frozen_cells, *self.ids]
+        positions += [*self.regional, *self.clocks, *self.frozen_cells, *self.ids, *self.warmups]
         for indices, end in (self.kind_of, len(self.kinds)), (positions, count):
             if indices and not 0 <= min(indices) <= max(indices) < end:
                 raise ValueError("an index is out of range")
@@ -109,6 +110,8 @@ class Metadata:
             raise ValueError("step counts by cell must be int32, and at least 0")
         if any(grid.dtype != torch.bool for grid in cells):
             raise ValueError("frozen cells must have the dtype bool")
+        if not all(len(at) == 2 and 0 <= at[0] < at[1] <= 1 << 53 for at in self.warmups.values()):
+            raise ValueError("a warm-up is not between its start and its end")
         if min(self.norm_groups.values(), default=1) < 1:
             raise ValueError("a GroupNorm has no groups")
 

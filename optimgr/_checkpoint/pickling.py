@@ -6,6 +6,8 @@ since one that holds its manager is then only half unpickled.
 
 from typing import Any
 
+import numpy as np
+
 from optimgr._state import Clocks, StateStore
 from optimgr._table import ParamTable, follow_groups
 
@@ -42,6 +44,7 @@ def to_fields(table: ParamTable, store: StateStore) -> dict[str, Any]:
         "issuer": names.issuer,
         "frozen_cells": by_place(table.frozen_cells),
         "clocks": by_place(clocks),
+        "warmups": by_place({s: table.warmups.of(s) for s in table.warmups.slots().tolist()}),
         "offloaded": by_place(store.offloaded),
         "held": [(k, up, table.holds.mode_of(k)) for k, up in table.holds.layers().items()],
         "schedules": table.schedules.to_plain(),
@@ -54,7 +57,7 @@ def from_fields(table: ParamTable, store: StateStore, fields: dict[str, Any]) ->
     table.recall(slots, {k: fields[k] for k in TABLE_FIELDS}, {k: fields[k] for k in COLUMNS})
 
     def by_slot(key: str) -> dict[int, Any]:
-        return {int(slots[place]): fact for place, fact in fields[key].items()}
+        return {int(slots[place]): fact for place, fact in fields.get(key, {}).items()}
 
     table.names.recall(by_slot("given"), by_slot("last_seen"), fields["departed"], fields["issuer"])
     table.names.forget([], fields["outsiders"])
@@ -65,6 +68,8 @@ def from_fields(table: ParamTable, store: StateStore, fields: dict[str, Any]) ->
         table.set_frozen_cells(slot, grid)
     for slot, grids in by_slot("clocks").items():
         store.set_clocks(slot, Clocks(*grids))
+    if warmups := by_slot("warmups"):
+        table.warmups.set(np.array(list(warmups)), list(warmups.values()))
     for slot, keys in by_slot("offloaded").items():
         store.amend(slot, {}, tuple(keys))
     for layer, parent, mode in fields["held"]:

@@ -38,7 +38,7 @@ class Checkpoint:
 
 
 def read(saved: _Dict, *, strict: bool) -> Checkpoint:
-    groups = _groups_of(saved)
+    groups = groups_of(saved)
     ids = list(chain.from_iterable(group["params"] for group in groups))
     if not all(isinstance(key, int | str) for key in ids) or len(set(ids)) < len(ids):
         damaged("'params' must list each parameter's number or name once")
@@ -55,12 +55,12 @@ def read(saved: _Dict, *, strict: bool) -> Checkpoint:
     checkpoint = Checkpoint(
         metadata=metadata,
         names=metadata.names if metadata else ids if renamed else _param_names(groups),
-        entries=[_pop_entry(state, key) for key in ids],
-        options=[_without(group, *MEMBER_KEYS, METADATA_KEY) for group in groups],
+        entries=[pop_entry(state, key) for key in ids],
+        options=[without(group, *MEMBER_KEYS, METADATA_KEY) for group in groups],
         sizes=[len(group["params"]) for group in groups],
         named=any("param_names" in group for group in groups),
         other_state=state,
-        other_keys=_without(saved, "state", "param_groups", METADATA_KEY),
+        other_keys=without(saved, "state", "param_groups", METADATA_KEY),
     )
     _check_others(checkpoint)
     if metadata is not None and METADATA_KEY not in saved:
@@ -68,7 +68,7 @@ def read(saved: _Dict, *, strict: bool) -> Checkpoint:
     return checkpoint
 
 
-def _groups_of(saved: _Dict) -> list[_Dict]:
+def groups_of(saved: _Dict) -> list[_Dict]:
     if not isinstance(groups := saved.get("param_groups"), list | tuple):
         damaged(f"it has no list 'param_groups' among its keys {list(islice(saved, 5))}")
     for position, group in enumerate(groups):
@@ -77,7 +77,7 @@ def _groups_of(saved: _Dict) -> list[_Dict]:
     return list(groups)
 
 
-def _pop_entry(state: dict[Any, Any], key: int | str) -> dict[str, Any]:
+def pop_entry(state: dict[Any, Any], key: int | str) -> dict[str, Any]:
     """torch.distributed.checkpoint spells keys as strings.
 
     Loading in place, it fills the tensors of `state[0]` and puts the numbers in `state["0"]`.
@@ -155,5 +155,5 @@ def _incomplete(cause: str, renamed: bool) -> NoReturn:
     raise InvalidValueError(f"This checkpoint is damaged or incomplete: {cause}. {advice}")
 
 
-def _without(held: _Dict, *keys: str) -> dict[str, Any]:
+def without(held: _Dict, *keys: str) -> dict[str, Any]:
     return {key: value for key, value in held.items() if key not in keys}

@@ -7,21 +7,29 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optimgr._checkpoint import layers, metadata
+from optimgr._checkpoint import layers, metadata, several
 from optimgr._checkpoint.hooks import Hooks, overrides
 from optimgr._checkpoint.metadata import Grids, GroupFacts, Kind, Metadata, dtype_name, outline
 from optimgr._columns import Ints, collector_paused
 from optimgr._copying import cloned
 from optimgr._kernels.devices import unless_out_of_memory
-from optimgr._state import StateStore, bulk, catch_up, unparked
+from optimgr._state import StateStore, Stores, bulk, catch_up, unparked
 from optimgr._table import METADATA_KEY, ParamTable, keyed, model as tree, roster
 
 _TORCHS = ("state", "param_groups")
 
 
-def save(table: ParamTable, store: StateStore, hooks: Hooks) -> dict[str, Any]:
+def save(manager: Optimizer, stores: Stores) -> dict[str, Any]:
+    """Hooks run from the outside in, and then back."""
+    (hooks := Hooks(manager, "state_dict", stores[0].guard)).before()
+    parts = [_save_one(store.table, store) for store in stores]
+    saved = several.join([store.table for store in stores], parts) if parts[1:] else parts[0]
+    return cast(dict[str, Any], hooks.after(saved))
+
+
+def _save_one(table: ParamTable, store: StateStore) -> dict[str, Any]:
     """State that has yet to follow its parameter to another dtype does so when it is loaded."""
-    hooks.before()
+    (hooks := Hooks.of_wrapped(table.optimizer, "state_dict", store.guard)).before()
     catch_up(table, store, settling=False)
     slots, tensors = roster(table)
     unparked(table, slots, tensors)
@@ -68,8 +76,8 @@ def _describe(table: ParamTable, store: StateStore, slots: Ints, saved: dict[str
     frozen = np.flatnonzero(table.frozen_now(slots)).tolist()
     # Grids go to the host: every rank loads the metadata, whichever device wrote it.
     clocks = store.all_clocks(on_host=True)
-    cells, tables = table.frozen_cells, keyed.among(table)
-    order = list(enumerate(slots.tolist())) if cells or clocks or tables else []
+    cells, tables, warmups = table.frozen_cells, keyed.among(table), table.warmups
+    order = list(enumerate(slots.tolist())) if cells or clocks or tables or warmups else []
     copies = {i: clocks[slot].copy() for i, slot in order if slot in clocks}
     return Metadata(
         optimizer=table.rule.name,
@@ -88,6 +96,7 @@ def _describe(table: ParamTable, store: StateStore, slots: Ints, saved: dict[str
         clocks={i: Grids(ticks=copy.ticks, scalars=copy.scalars) for i, copy in copies.items()},
         frozen_cells={i: cloned(cells[slot], "cpu") for i, slot in order if slot in cells},
         ids={i: tables[slot].directory.digest() for i, slot in order if slot in tables},
+        warmups={i: list(warmups.of(slot)) for i, slot in order if any(warmups.of(slot))},
     )
 
 

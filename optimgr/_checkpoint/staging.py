@@ -120,7 +120,7 @@ def load_by_class(edit: Edit, store: StateStore, hooks: Hooks, staged: Staged) -
         _refill(optimizer.state, {p: e for p, e in entries.items() if e} | staged.other_state)
         _call(optimizer, checkpoint)
     if overrides(optimizer, "load_state_dict"):
-        hooks.postponed += [(optimizer, hook) for hook in postponed]
+        hooks.postponed += postponed
 
     state, groups = optimizer.state, {id(g["params"]): g for g in optimizer.param_groups}
     for position, tensor in fit.loaded.items():

@@ -15,7 +15,7 @@ from optimgr._distributed.agreement import agree, checksum, digest
 from optimgr._errors import OptimgrError
 from optimgr._guard import Guard
 from optimgr._step.stepper import Closure
-from optimgr._table import METADATA_KEY, Group, ParamTable, model as tree
+from optimgr._table import METADATA_KEY, Group, Tables, model as tree
 from optimgr._verbs import targets
 from optimgr._verbs.snapshots import Snapshot
 from optimgr._verbs.spec import Effect, VerbSpec
@@ -32,10 +32,10 @@ class Call(NamedTuple):
     facts: list[str]
 
 
-def read(table: ParamTable, spec: VerbSpec, arguments: dict[str, Any]) -> Call:
+def read(tables: Tables, spec: VerbSpec, arguments: dict[str, Any]) -> Call:
     """Iterators among the targets are replaced by lists, so that the verb can read them again."""
-    names = {id(table.tensors[slot]): table.fallback_name(slot) for slot in table.everything()}
-    names |= {id(p): name for name, p in reversed(list(tree.parameters(table.model)))}
+    names = {id(t.tensors[slot]): t.fallback_name(slot) for t in tables for slot in t.everything()}
+    names |= {id(p): name for name, p in reversed(list(tree.parameters(tables[0].model)))}
     tensors, facts = [], []
     for holder, key in _places(arguments):
         if key == "companions":  # What they hold is each rank's own affair.
@@ -52,7 +52,7 @@ def read(table: ParamTable, spec: VerbSpec, arguments: dict[str, Any]) -> Call:
                 facts.append(f"{name} with {_facts('values', values)[0]}")
             continue
         try:
-            selection = targets.select(table, holder[key], naming=key in ("new", "params"))
+            selection = targets.select(tables, holder[key], naming=key in ("new", "params"))
         except OptimgrError as refusal:  # The verb will raise it, once all ranks are known to.
             facts.append(f"{key} refused ({refusal})")
             continue
@@ -85,6 +85,8 @@ def _name(name: str | None, tensor: Tensor) -> str:
 def _facts(key: str, saved: Any) -> list[str]:
     if key == "values" and isinstance(saved, Tensor):  # Only those of rank 0 count.
         return [f"values of shape {tuple(saved.shape)}"]
+    if key in _CHECKPOINTS and isinstance(saved, list | tuple):
+        return [fact for each in saved for fact in _facts(key, each)]
     if not (key in _CHECKPOINTS and isinstance(saved, Mapping)):
         return [f"{key}={_spelled(saved)}"]
     # Groups and step counts tell checkpoints apart without a look at all their state.
@@ -127,8 +129,8 @@ def _spelled(value: Any) -> str:
 class Lockstep:
     """An engine overrides the methods without a body, as far as it has anything to do there."""
 
-    def __init__(self, table: ParamTable, groups: "list[dist.ProcessGroup]") -> None:
-        self._table, self._groups = table, groups
+    def __init__(self, tables: Tables, groups: "list[dist.ProcessGroup]") -> None:
+        self._tables, self._groups = tables, groups
         self._steps = self._calls = 0
         self._taken: WeakKeyDictionary[Snapshot, str] = WeakKeyDictionary()
 
@@ -137,7 +139,7 @@ class Lockstep:
         if not dist.is_initialized():  # The run is over, and this process goes on alone.
             return method(*bound.args, **bound.kwargs)
         self._prepare()
-        call = read(self._table, spec, bound.arguments)
+        call = read(self._tables, spec, bound.arguments)
         facts = [*call.facts, *self._progress()]
         if isinstance(snapshot := bound.arguments.get("snapshot"), Snapshot):
             facts.append(f"{snapshot!r} ({self._taken.get(snapshot, 'by another manager')})")

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from optimgr._errors import ConflictError, warn
 from optimgr._native import distributed
-from optimgr._table import ParamTable
+from optimgr._table import Tables
 from optimgr._verbs.spec import Effect, VerbSpec
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def _is_running() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def engine_for(table: ParamTable, model: nn.Module | None) -> "Lockstep | None":
+def engine_for(tables: Tables, model: nn.Module | None) -> "Lockstep | None":
     """None in a single process, and for a model in no wrapper. It changes nothing."""
     if not _is_running():
         return None
@@ -66,7 +66,8 @@ def engine_for(table: ParamTable, model: nn.Module | None) -> "Lockstep | None":
     from optimgr._distributed.sharded import Sharded
 
     modules = list(model.modules()) if model is not None else []
-    _check_served(table.optimizer, modules)
+    for table in tables:
+        _check_served(table.optimizer, modules)
     wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
     if model is not None and any(map(distributed.is_sharded, modules)):
         if wrappers:
@@ -74,8 +75,8 @@ def engine_for(table: ParamTable, model: nn.Module | None) -> "Lockstep | None":
                 "This model holds both DistributedDataParallel and fully_shard modules. Give "
                 "each an optimizer and a manager of its own."
             )
-        return Sharded(table, model)
-    return Replicated(table, wrappers) if wrappers else None
+        return Sharded(tables, model)
+    return Replicated(tables, wrappers) if wrappers else None
 
 
 def _check_served(optimizer: Optimizer, modules: list[nn.Module]) -> None:

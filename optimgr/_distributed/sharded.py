@@ -11,7 +11,7 @@ from optimgr._distributed.lockstep import Call, Lockstep, T
 from optimgr._errors import ConflictError
 from optimgr._native import distributed
 from optimgr._regions import parts
-from optimgr._table import ParamTable, model as tree, roster
+from optimgr._table import Tables, model as tree, roster
 from optimgr._verbs import membership
 from optimgr._verbs.spec import Effect
 
@@ -26,9 +26,9 @@ _NO_REGIONS = (
 
 
 class Sharded(Lockstep):
-    def __init__(self, table: ParamTable, model: nn.Module) -> None:
+    def __init__(self, tables: Tables, model: nn.Module) -> None:
         shards: list[Any] = [p for unit in distributed.of(model) for p in distributed.shards(unit)]
-        super().__init__(table, shards[0].device_mesh.get_all_groups() if shards else [])
+        super().__init__(tables, shards[0].device_mesh.get_all_groups() if shards else [])
         self._model, self._known = model, set(shards)
         parts.listeners.add(self)
 
@@ -59,15 +59,15 @@ class Sharded(Lockstep):
             raise ConflictError(_NO_RESIZING)
         if call.arguments.get("index") is not None:
             raise ConflictError(_NO_REGIONS)
-        table, candidates = self._table, call.tensors if call.effect is Effect.ADMITS else []
+        tables, candidates = self._tables, call.tensors if call.effect is Effect.ADMITS else []
         if call.effect is Effect.SYNCS:
-            outsiders = table.names.outsiders
+            outsiders = set.intersection(*(set(table.names.outsiders) for table in tables))
             candidates = [p for _, p in tree.parameters(self._model) if id(p) not in outsiders]
         for tensor in candidates:
-            new = not (slot := table.slot_of(tensor)) or slot in table.arrivals
+            new = all(not (slot := t.slot_of(tensor)) or slot in t.arrivals for t in tables)
             if new and membership.can_train(tensor) and not hasattr(tensor, "device_mesh"):
                 raise ConflictError(
-                    f"Cannot train {table.describe(tensor)}: it is not sharded, so nothing "
+                    f"Cannot train {tables[0].describe(tensor)}: it is not sharded, so nothing "
                     "would average its gradient over the ranks. Put it in a module, call "
                     "fully_shard on that, and pass the module."
                 )
@@ -75,7 +75,7 @@ class Sharded(Lockstep):
     def _adapt_to(self, call: Call) -> None:
         for unit in distributed.of(self._model):
             distributed.refresh_dtypes(unit)
-        tensors = [p for p in roster(self._table)[1] if hasattr(p, "device_mesh")]
+        tensors = [p for t in self._tables for p in roster(t)[1] if hasattr(p, "device_mesh")]
         for tensor in tensors:
             if tensor not in self._known:
                 _equalise_replicas(tensor)

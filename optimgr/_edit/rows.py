@@ -78,7 +78,8 @@ class InPlace:
         return True
 
     def _clocks(self, store: StateStore, slot: int, change: Splice | Swap) -> Clocks | None:
-        if not (store.loosened(slot) and (change.adds_fresh or store.has_clocks(slot))):
+        is_uneven = store.table.rule.elementwise and (change.adds_fresh or store.has_clocks(slot))
+        if not (is_uneven and store.loosened(slot)):
             return None
         before = store.open_cells(slot, 1, to_add=False)[1]
         ticks, *scalars = (self._resized(grid, change, 0, inherit=True) for grid in before.grids)

@@ -128,7 +128,7 @@ class Weights:
             edit.then(done)
 
         if (store := self.store) is not None:
-            Edit(store.table, store, store.guard).run(write_all)
+            Edit(store).run(write_all)
             return
         queue: list[tuple[Any, ...]] = []
         write(lambda *call: queue.append(call), None)

@@ -101,7 +101,7 @@ def registered_hooks(optimizer: Optimizer, kind: str) -> list[Hook]:
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks", {}).values())
 
 
-def meet_scaler(manager: Optimizer, is_fused: bool, on_skip: Callable[[], None] | None) -> bool:
+def meet_scaler(manager: Optimizer, is_fused: bool, on_skip: Callable[[], object] | None) -> bool:
     """For the getter of `_step_supports_amp_scaling`, which the asker must have called directly.
 
     It unscales, and says True if the scaler should hand over `FOUND_INF` instead of waiting for it.

@@ -86,7 +86,7 @@ SPARSE_ADAM = _stock(
     takes_sparse=True,
 )
 _stock("Adafactor", elementwise=False)
-_stock("Muon", elementwise=False, counts_steps=False, only_matrices=True)
+_stock("Muon", elementwise=False, counts_steps=False, only_matrices=True, has_only_momentum=True)
 _stock("LBFGS", elementwise=False, counts_steps=False, couples_tensors=True)
 
 

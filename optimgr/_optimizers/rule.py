@@ -117,6 +117,7 @@ class Rule:
     takes_sparse: bool = False
     couples_tensors: bool = False
     only_matrices: bool = False
+    has_only_momentum: bool = False  # It couples elements, yet its state can be cut and joined.
     eager: bool = False  # Makes state in its constructor, not in its first step.
     counts_steps: bool = True  # Has a "step" in its state.
     counts_on_device: bool = False  # Keeps it, and its scalars, with the parameter.
@@ -136,6 +137,9 @@ class Rule:
     def packs(self) -> bool:
         """Whether a kernel steps whole tensors, whose state may then be packed."""
         return self.kernel is not None and not self.by_rows
+
+    def takes(self, tensor: Tensor) -> bool:
+        return not self.only_matrices or tensor.ndim == 2
 
     def refuse_if_coupled(self, action: str) -> None:
         if self.couples_tensors:

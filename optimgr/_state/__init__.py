@@ -18,4 +18,4 @@ from optimgr._state.conforming import (
 from optimgr._state.numbers import is_wide, number_in, show, steps_in
 from optimgr._state.param_state import ParamState, Pending
 from optimgr._state.splice import Splice, Swap
-from optimgr._state.state_store import StateStore, owner_of
+from optimgr._state.state_store import StateStore, Stores, owner_of, stores_in_use

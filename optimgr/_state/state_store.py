@@ -2,9 +2,9 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -34,18 +34,20 @@ from optimgr._table import ParamTable
 
 _PACKED_AT_ONCE = 4096  # Entries are let go batch by batch, so state is never held twice.
 _LONG_ROW = 512  # Elements. Threads share out columns, so shorter rows would not keep two busy.
+Stores: TypeAlias = Sequence["StateStore"]  # One for each optimizer of a manager.
 _LIVE: "weakref.WeakValueDictionary[int, StateStore]" = weakref.WeakValueDictionary()
 
 
+def stores_in_use() -> "list[StateStore]":
+    """Of all managers in this process."""
+    stores = filter(None, (each() for each in _LIVE.valuerefs()))  # Threads may add to it.
+    return [s for s in stores if not s.table.is_closed and s.table.optimizer is not None]
+
+
 def owner_of(tensor: Tensor, besides: ParamTable | None = None) -> "StateStore | None":
-    """That of a manager which has the tensor, and is in use."""
-    for store in filter(None, (each() for each in _LIVE.valuerefs())):  # Threads may add to it.
-        table = store.table
-        if (
-            table.slot_of(tensor)
-            and not (table.is_closed or table is besides)
-            and table.optimizer is not None
-        ):
+    """That of a manager which has the tensor."""
+    for store in stores_in_use():
+        if store.table.slot_of(tensor) and store.table is not besides:
             return store
     return None
 

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 from optimgr._columns import Ints, Mask
 from optimgr._errors import ConflictError, InvalidValueError
 from optimgr._regions import RegionGradient, coverage, is_dense, pieces_of
-from optimgr._state import StateStore, conform
+from optimgr._state import StateStore, Stores, conform
 from optimgr._step.touching import as_pieces, check_gradient, check_index, used_values
-from optimgr._table import ParamTable, options, roster
+from optimgr._table import ParamTable, Tables, options, roster
 from optimgr._verbs import targets
 from optimgr._verbs.targets import Target
 
@@ -41,9 +41,11 @@ class Found:
         return Found(self.slots[positions], tensors, grads)
 
 
-def listed(table: ParamTable, only: "Target | None") -> Only:
-    """The managed tensors that `only` names."""
-    return None if only is None else table.tensors_at(targets.slots_named(table, only))
+def listed(tables: Tables, only: "Target | None") -> list[Only]:
+    """For each table, its tensors that `only` names."""
+    if only is None:
+        return [None] * len(tables)
+    return list(map(ParamTable.tensors_at, tables, targets.slots_named(tables, only)))
 
 
 def candidates(table: ParamTable, only: Only, *, tracked: bool = True) -> Ints:
@@ -114,10 +116,12 @@ def check(table: ParamTable, found: Found) -> None:
         check_index(table, found.tensors[i], grad)
 
 
-def refuse_regions(table: ParamTable, store: StateStore, consequence: str) -> None:
+def refuse_extras(table: ParamTable, store: StateStore, consequence: str) -> None:
     """Refuse if any tensor has something that a plain optimizer has no place for."""
     uneven = [slot for slot, clocks in store.all_clocks().items() if clocks.differ]
-    for slots, what in ((uneven, "differing step counts"), (table.frozen_cells, "a frozen region")):
+    found = {"differing step counts": uneven, "a frozen region": list(table.frozen_cells)}
+    found["a warm-up under way"] = table.warmups.slots().tolist() if table.warmups else []
+    for what, slots in found.items():
         for slot in slots:
             name = table.describe(table.tensors[slot])
             raise ConflictError(f"{name} has {what}, and {consequence}")
@@ -125,7 +129,7 @@ def refuse_regions(table: ParamTable, store: StateStore, consequence: str) -> No
 
 def refuse_for_own_step(table: ParamTable, store: StateStore, found: Found) -> None:
     remedy = "the wrapped optimizer's own step() would get that wrong. Call the manager's step()."
-    refuse_regions(table, store, remedy)
+    refuse_extras(table, store, remedy)
     flagged = table.columns.regional[found.slots].tolist()
     for i, (grad, regional) in enumerate(zip(found.grads, flagged, strict=True)):
         if _is_partial(table, found.slots[i], grad) if regional else type(grad) is RegionGradient:
@@ -139,25 +143,38 @@ def _is_partial(table: ParamTable, slot: int, grad: Tensor) -> bool:
 
 
 @torch.no_grad()
-def clip_grad_norm(table: ParamTable, store: StateStore, max_norm: Any, norm_type: Any) -> Tensor:
+def clip_grad_norm(stores: Stores, max_norm: Any, norm_type: Any) -> Tensor:
     if not (options.is_number(max_norm) and max_norm >= 0):
         raise InvalidValueError(f"max_norm must be a number that is at least 0, not {max_norm!r}.")
     if not (options.is_number(norm_type) or norm_type == "inf"):
         raise InvalidValueError(f"norm_type must be a number or 'inf', not {norm_type!r}.")
+    tensors, used = list[Tensor](), list[Tensor]()
+    for store in stores:
+        found = _in_order(store.table, store)
+        tensors += found.tensors
+        used += _used(store.table, store, found, float(norm_type))
+    total: Tensor = torch.nn.utils.get_total_norm(used, float(norm_type))
+    torch.nn.utils.clip_grads_with_norm_(tensors, max_norm, total)
+    return total
+
+
+def _in_order(table: ParamTable, store: StateStore) -> Found:
     found = among(table, candidates(table, None))
     found = found.at(table.in_order(found.slots))  # The order decides how the sum rounds.
     conform(store, found.slots, found.tensors, values=False)
-    used: list[Tensor] = []
     check(table, found)
+    return found
+
+
+def _used(table: ParamTable, store: StateStore, found: Found, norm_type: float) -> list[Tensor]:
+    used: list[Tensor] = []
     regional = set(sort_out(table, store, found)[0])
     for i, (slot, grad) in enumerate(zip(found.slots.tolist(), found.grads, strict=True)):
-        if (i in regional or grad.is_sparse) and not grad.is_cpu and float(norm_type) >= 0:
+        if (i in regional or grad.is_sparse) and not grad.is_cpu and norm_type >= 0:
             used += used_values(table, slot, grad)
         elif i in regional or grad.is_sparse:
             pieces = as_pieces(table, slot, grad) if i in regional else pieces_of(grad)
             used += [piece.values for piece in pieces]
         elif grad.numel():
             used.append(grad)
-    total: Tensor = torch.nn.utils.get_total_norm(used, float(norm_type))
-    torch.nn.utils.clip_grads_with_norm_(found.tensors, max_norm, total)
-    return total
+    return used

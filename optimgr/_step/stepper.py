@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from optimgr._columns import Ints
@@ -38,8 +39,12 @@ class Stepper:
     def is_stepping(self) -> bool:
         return self._thread == get_ident()
 
-    def step(self, closure: Closure | None, only: Only) -> Any:
+    def step(self, closure: Closure | None, only: Only, overflow: Tensor | None = None) -> Any:
+        """`overflow` is the flag of a scaler that leaves it to the optimizer to skip the step."""
         table, optimizer = self._table, self._table.optimizer
+        if overflow is not None:
+            with native.told_of_overflow(optimizer, overflow):
+                return self.step(closure, only)
         if only is not None and len(only) < len(table):
             table.rule.refuse_if_coupled("step only some")
         vars(optimizer)[native.STEPPED] = True
@@ -60,6 +65,16 @@ class Stepper:
         finally:
             self._thread = outer
 
+    def check(self, only: Only) -> None:
+        """Raise what `step` would refuse, for a caller that has other optimizers to step first."""
+        table = self._table
+        if only is not None and len(only) < len(table):
+            table.rule.refuse_if_coupled("step only some")
+        gradients.check(table, found := self._find(only, tracked=True))
+        self._check_options(found)
+        if not table.rule.elementwise:
+            self._plan_regions(found, gradients.sort_out(table, self._store, found)[0], [])
+
     def check_for_own_step(self) -> None:
         """Keep the wrapped optimizer's own `step()` right, or refuse it."""
         found = self._find(None, tracked=False)
@@ -73,7 +88,7 @@ class Stepper:
             return self._update(only)
         if not table.rule.is_understood:
             own_step = partial(native.step_without_hooks, table.optimizer)
-            return self._hand_over(own_step, closure, partial(self._refuse_regions, only), only)
+            return self._hand_over(own_step, closure, partial(self.check, only), only)
         with torch.enable_grad():
             loss = self._guard.aside(closure)
         catch_up(table, self._store, settling=True)
@@ -144,13 +159,17 @@ class Stepper:
         if planned and taken.all():
             return None, steps
         gradients.check(table, own := found.where(~taken))
-        for key in np.unique(table.columns.group[own.slots]).tolist() if rule.stock else ():
-            opts.check_usable(table.groups.by_key[key], table.optimizer.defaults)
+        self._check_options(own)
         if overflow and not rule.counts_steps and any(map(self._starts, own.slots.tolist())):
             overflow.rule_out()  # Fused SGD would keep a momentum that it never wrote.
         # Some optimizers count a step in which they have nothing to do.
         runs = len(own) or rule.couples_tensors or not rule.stock
         return own.slots if runs else None, steps
+
+    def _check_options(self, found: Found) -> None:
+        table = self._table
+        for key in np.unique(table.columns.group[found.slots]).tolist() if table.rule.stock else ():
+            opts.check_usable(table.groups.by_key[key], table.optimizer.defaults)
 
     def _starts(self, slot: int) -> bool:
         """Whether this step makes its state."""
@@ -212,11 +231,6 @@ class Stepper:
         with own_code.showing(table, guard, None if everyone else only, Admits.CHANGES):
             return step() if closure is None else step(checked_closure)
 
-    def _refuse_regions(self, only: Only) -> None:
-        gradients.check(self._table, found := self._find(only, tracked=True))
-        regional = gradients.sort_out(self._table, self._store, found)[0]
-        self._plan_regions(found, regional, [])
-
     def _find(self, only: Only, *, tracked: bool) -> Found:
         table, store = self._table, self._store
         catch_up(table, store, settling=True)
@@ -231,5 +245,5 @@ class Stepper:
         """One that was frozen and has been switched on by hand acts as in torch."""
         table = self._table
         if len(slots := found.slots[table.columns.frozen[found.slots]]):
-            Edit(table, self._store, self._guard).run(Edit.thaw, slots[~table.frozen_now(slots)])
+            Edit(self._store).run(Edit.thaw, slots[~table.frozen_now(slots)])
         return found

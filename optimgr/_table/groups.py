@@ -163,6 +163,7 @@ class Groups:
         self.named = False  # Whether groups carry torch's "param_names".
         self.last_start: dict[str, Any] = {}  # Of the last one removed: the template if none stays.
         self.labels_issued = 0
+        self.among = weakref.WeakSet([self])  # Those of all of its manager's optimizers.
         self.state_keys: set[Any] = set()  # Of the options that are in truth state.
         self.came_trained = False  # Whether the optimizer had state when it was wrapped.
 
@@ -181,7 +182,7 @@ class Groups:
             record.key = 0
         # Keys stay small, because they index the table of options that a kernel reads.
         keys = filterfalse(self.by_key.__contains__, count(1))
-        names = {record.name for record in self.by_key.values()}
+        names = {record.name for each in self.among for record in each.by_key.values()}
         for position, record in enumerate(records):
             record.position = position
             if not record.key:
@@ -196,37 +197,41 @@ class Groups:
         self.keep([group._record for group in groups])
 
     def by_name(self, name: str) -> GroupRecord | None:
-        found = [record for record in self.records if record.name == name]
-        if len(found) > 1:
-            raise errors.InvalidValueError(
-                f"{len(found)} groups are named {name!r}. Pass a position or a Group instead."
-            )
-        return found[0] if found else None
-
-    def find(self, group: "str | int | Group") -> GroupRecord:
-        if isinstance(group, Group):
-            if self.by_key.get(group._record.key) is group._record:
-                return group._record
-            raise errors.UnknownNameError(
-                f"Group {group.name!r} was removed or belongs to another manager. "
-                "Take one from manager.groups."
-            )
-        if isinstance(group, str):
-            if record := self.by_name(group) or self.by_name(group.removeprefix("group:")):
-                return record
-            names = [record.name for record in self.records]
-            hint = errors.suggest(group, names) or f" The groups are {names[:10]}."
-            raise errors.UnknownNameError(f"There is no group named {group!r}.{hint}")
-        if not isinstance(group, int) or isinstance(group, bool):
-            raise errors.InvalidTypeError(
-                f"A group is a name, a position or a Group, not {group!r}."
-            )
-        if not -(size := len(self.records)) <= group < size:
-            raise errors.OutOfRangeError(f"There is no group {group}: there are {size}.")
-        return self.records[group]
+        return by_name(self.records, name)
 
     def _new_label(self, taken: set[str]) -> str:
+        self.labels_issued = max(each.labels_issued for each in self.among)
         while True:
             label, self.labels_issued = f"group{self.labels_issued}", self.labels_issued + 1
             if label not in taken:
                 return label
+
+
+def by_name(records: list[GroupRecord], name: str) -> GroupRecord | None:
+    found = [record for record in records if record.name == name]
+    if len(found) > 1:
+        raise errors.InvalidValueError(
+            f"{len(found)} groups are named {name!r}. Pass a position or a Group instead."
+        )
+    return found[0] if found else None
+
+
+def find(records: list[GroupRecord], group: "str | int | Group") -> GroupRecord:
+    if isinstance(group, Group):
+        if group._record in records:
+            return group._record
+        raise errors.UnknownNameError(
+            f"Group {group.name!r} was removed or belongs to another manager. "
+            "Take one from manager.groups."
+        )
+    if isinstance(group, str):
+        if record := by_name(records, group) or by_name(records, group.removeprefix("group:")):
+            return record
+        names = [record.name for record in records]
+        hint = errors.suggest(group, names) or f" The groups are {names[:10]}."
+        raise errors.UnknownNameError(f"There is no group named {group!r}.{hint}")
+    if not isinstance(group, int) or isinstance(group, bool):
+        raise errors.InvalidTypeError(f"A group is a name, a position or a Group, not {group!r}.")
+    if not -(size := len(records)) <= group < size:
+        raise errors.OutOfRangeError(f"There is no group {group}: there are {size}.")
+    return records[group]

@@ -25,6 +25,7 @@ class Names:
         self.outsiders: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         # Of removed tensors that a resumed run would otherwise manage again, or find unfrozen.
         self.departed: set[str] = set()
+        self.prefix = ""  # Of generated names, among several optimizers.
         self.issuer = uuid4().hex  # Tells the generated names of this manager from another's.
 
     def give(self, slot: int, name: str, serial: int) -> None:
@@ -67,6 +68,5 @@ class Names:
         self.last_seen.update(found)
         return found
 
-
-def generated(serial: int) -> str:
-    return f"param{serial}"
+    def generated(self, serial: int) -> str:
+        return f"{self.prefix}param{serial}"

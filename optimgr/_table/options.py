@@ -74,6 +74,10 @@ def check_usable(record: GroupRecord, defaults: Mapping[str, Any]) -> None:
             raise InvalidTypeError(f"Group {record.name!r} has {key}={value!r}: it needs a number.")
 
 
+def has_option(table: ParamTable, key: str) -> bool:
+    return key in table.optimizer.defaults or any(key in r.options for r in table.groups.records)
+
+
 def check_known(table: ParamTable, given: Iterable[str], *, allow_extras: bool = False) -> None:
     """With `allow_extras`, a key of the user's own passes unless it looks like a misspelling."""
     defaults, records = table.optimizer.defaults, table.groups.records
@@ -83,7 +87,7 @@ def check_known(table: ParamTable, given: Iterable[str], *, allow_extras: bool =
         if near and key not in known:
             hint = " Name a group with group=." if key == "name" else suggest(key, known)
             hint = hint or f" It has {sorted(known)}."
-            raise UnknownOptionError(f"{table.rule.name} has no option {key!r}.{hint}")
+            raise UnknownOptionError(f"{table.title} has no option {key!r}.{hint}")
 
 
 def check_values(table: ParamTable, given: Mapping[str, Any], merged: Mapping[str, Any]) -> None:
@@ -101,16 +105,20 @@ def check_values(table: ParamTable, given: Mapping[str, Any], merged: Mapping[st
             raise InvalidValueError(refusal) from error
 
 
-def check_agrees(
-    table: ParamTable, record: GroupRecord, given: Mapping[str, Any], remedy: Callable[[], str]
-) -> None:
-    """Each given option must be the one that the group has now, or began with."""
+def disagreement(table: ParamTable, record: GroupRecord, given: Mapping[str, Any]) -> str | None:
+    """The first given option that is neither the one that the group has now, nor began with."""
     for key, value in given.items():
         present = record.options.get(key)
         if not (same(value, present) or same(value, starting_options(table, record).get(key))):
-            raise InvalidValueError(
-                f"Group {record.name!r} has {key}={present!r}, not {value!r}. {remedy()}"
-            )
+            return f"Group {record.name!r} has {key}={present!r}, not {value!r}."
+    return None
+
+
+def check_agrees(
+    table: ParamTable, record: GroupRecord, given: Mapping[str, Any], remedy: Callable[[], str]
+) -> None:
+    if cause := disagreement(table, record, given):
+        raise InvalidValueError(f"{cause} {remedy()}")
 
 
 def is_number(value: Any) -> bool:

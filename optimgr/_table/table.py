@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, compress, repeat
 from operator import is_
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -20,9 +20,11 @@ from optimgr._table import model as tree
 from optimgr._table.groups import GroupRecord, Groups
 from optimgr._table.holds import Holds
 from optimgr._table.layouts import Layouts
-from optimgr._table.names import Names, generated
+from optimgr._table.names import Names
 from optimgr._table.tracking import Tracker
+from optimgr._table.warmups import Warmups
 
+Tables: TypeAlias = Sequence["ParamTable"]  # One for each optimizer of a manager.
 _VACANT = cast(Tensor, None)
 
 
@@ -53,7 +55,8 @@ class ParamTable:
         self.model, self.columns, self.layouts = model, Slots(), Layouts()
         self.tensors: list[Tensor] = [_VACANT]
         self.groups, self.schedules = Groups(), Schedules(optimizer)
-        self.names, self.holds = Names(model), Holds()
+        self.names, self.holds, self.warmups = Names(model), Holds(), Warmups()
+        self.key: str | int | None = None  # What its optimizer is called among several.
         self.tracker = Tracker(self.tensors) if track_grads else None
         self.frozen_cells: dict[int, Tensor] = {}  # By slot, a boolean grid.
         self.restrictions: dict[int, list[Region]] = {}  # By slot, for the next step.
@@ -79,6 +82,11 @@ class ParamTable:
     @property
     def rule(self) -> Rule:
         return rule_for(self._class)
+
+    @property
+    def title(self) -> str:
+        """How a message refers to its optimizer."""
+        return self.rule.name + ("" if self.key is None else f" (optimizer {self.key!r})")
 
     def slot_of(self, tensor: object) -> int:
         """0 if it is not managed."""
@@ -165,7 +173,7 @@ class ParamTable:
         return self.names.survey(self._slots)
 
     def fallback_name(self, slot: int) -> str:
-        return self.names.given.get(slot) or generated(self.columns.serial[slot])
+        return self.names.given.get(slot) or self.names.generated(self.columns.serial[slot])
 
     def listed_names(self, slots: Ints) -> list[str]:
         """What goes into torch's "param_names"."""
@@ -189,6 +197,15 @@ class ParamTable:
             record.options["param_names"][index] = self.names.given[slot]
 
     # Changing membership
+
+    def join(self, first: "ParamTable", key: str | int) -> None:
+        """For the tables of one manager, while they are empty. Held layers are common to all."""
+        self.key, self.holds = key, first.holds
+        self.groups.among, self.schedules.among = first.groups.among, first.schedules.among
+        if self is not first:
+            self.names.prefix = f"optimizer[{key!r}]."
+            self.groups.among.add(self.groups)
+            self.schedules.among.append(self.schedules)
 
     def found(self) -> None:
         """Take those that are listed now for the ones that the optimizer came with."""
@@ -259,6 +276,7 @@ class ParamTable:
         self.withdraw(slots)
         self.names.forget(slots.tolist(), self.tensors_at(slots))
         self._let_go(slots)
+        self.warmups.set(slots, (0, 0))
         self.columns.give_back(slots)
         self.layouts.keep_only(self.columns.layout, len(self))
 

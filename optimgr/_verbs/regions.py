@@ -7,63 +7,60 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optimgr._columns import Ints
 from optimgr._edit import Edit
 from optimgr._errors import ConflictError, InvalidValueError, OptimgrError, check_choice
 from optimgr._kernels.layout import is_raw, require_memory
 from optimgr._regions import Index, Region, columns_of, deepened, region_of
-from optimgr._state import StateStore, conform
+from optimgr._state import conform
 from optimgr._table import ParamTable
 from optimgr._verbs import targets
 
 STATE_CHOICES = ("keep", "drop", "offload")
 
 
-def _named(
-    table: ParamTable, store: StateStore, target: Any, index: Index, eager: bool = False
-) -> dict[int, Region]:
-    slots = targets.slots_named(table, target)
-    conform(store, slots, tensors := table.tensors_at(slots), values=False)
+def _named(edit: Edit, slots: Ints, index: Index, eager: bool = False) -> dict[int, Region]:
+    table = edit.table
+    conform(edit.store, slots, tensors := table.tensors_at(slots), values=False)
     pairs = zip(slots.tolist(), tensors, strict=True)
     return {slot: _region(table, tensor, index, eager) for slot, tensor in pairs}
 
 
-def restrict(edit: Edit, table: ParamTable, store: StateStore, target: Any, index: Index) -> None:
-    for slot, region in _named(table, store, target, index, eager=True).items():
-        edit.then(table.restrict, slot, [region])
+def restrict(edit: Edit, target: Any, index: Index) -> None:
+    for each, slots in zip(edit.each, targets.slots_named(edit.tables, target), strict=True):
+        for slot, region in _named(each, slots, index, eager=True).items():
+            each.then(each.table.restrict, slot, [region])
 
 
-def freeze(
-    edit: Edit, table: ParamTable, store: StateStore, target: Any, index: Index, state: str
-) -> None:
+def freeze(edit: Edit, target: Any, index: Index, state: str) -> None:
     check_choice("state", state, STATE_CHOICES)
     if state == "offload":
         raise InvalidValueError("Only whole tensors' state can be offloaded. Leave index out.")
-    regions = _named(table, store, target, index)
-    for slot, region in regions.items():
-        tensor = table.tensors[slot]
-        edit.freeze_cells(tensor, _marked(table.frozen_cells.get(slot), tensor, region, True))
-    if state == "drop":
-        reset_state(edit, table, store, map(table.tensors.__getitem__, regions), index)
+    for each, slots in zip(edit.each, targets.slots_named(edit.tables, target), strict=True):
+        for slot, region in _named(each, slots, index).items():
+            tensor, before = each.table.tensors[slot], each.table.frozen_cells.get(slot)
+            each.freeze_cells(tensor, _marked(before, tensor, region, True))
+        if state == "drop":
+            reset_state(each, slots, index)
 
 
-def thaw(edit: Edit, table: ParamTable, tensors: list[Tensor], index: Index, *, only: bool) -> None:
+def thaw(edit: Edit, tensors: list[Tensor], index: Index, *, only: bool) -> None:
     """Freeze again what thawing whole tensors has thawed outside the region.
 
     With `only`, and in a tensor that was not training at all, that is everything else.
     """
     for tensor in tensors:
-        slot, region = table.slot_of(tensor), _region(table, tensor, index)
-        before = table.frozen_cells.get(slot)
+        owner = next((table for table in edit.tables if table.slot_of(tensor)), edit.table)
+        slot, region = owner.slot_of(tensor), _region(edit.table, tensor, index)
+        before = owner.frozen_cells.get(slot)
         if only or not (slot and tensor.requires_grad):
             before = torch.ones((), dtype=torch.bool, device=tensor.device)
         edit.freeze_cells(tensor, _marked(before, tensor, region, False))
 
 
 @torch.no_grad()
-def reset_state(
-    edit: Edit, table: ParamTable, store: StateStore, target: Any, index: Index
-) -> None:
-    slots = targets.slots_named(table, target)
+def reset_state(edit: Edit, slots: Ints, index: Index) -> None:
+    table, store = edit.table, edit.store
     conform(store, slots, tensors := table.tensors_at(slots), values=False)
     for slot, tensor in zip(slots.tolist(), tensors, strict=True):
         with blaming(table, tensor):

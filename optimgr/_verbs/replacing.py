@@ -1,10 +1,10 @@
-"""Putting new tensors in the places of managed ones: as told, or as the model now has them."""
+"""Putting new tensors in the places of managed ones."""
 
-from collections.abc import Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from optimgr._edit import Edit
@@ -12,61 +12,79 @@ from optimgr._errors import InvalidValueError
 from optimgr._kernels.layout import Layout
 from optimgr._native.modules import NormLayer, own_parameters
 from optimgr._regions import Index
-from optimgr._results import SyncResult
-from optimgr._state import ParamState, Splice, StateStore
-from optimgr._table import ParamTable, model as tree, roster
+from optimgr._state import ParamState, Splice
+from optimgr._table import ParamTable, Tables, model as tree
 from optimgr._table.holds import Layers
 from optimgr._table.names import SEARCH_LIMIT
-from optimgr._verbs import membership, resizing, targets
+from optimgr._verbs import membership, other_managers, requests, resizing, targets
 from optimgr._verbs.placement import Placement
 from optimgr._verbs.targets import Selection, Target
 
-Replacing = tuple[Target, Target, bool, Index, int]  # The arguments of the manager's verb.
+
+class Replacing(NamedTuple):
+    keep_state: bool
+    survivors: Index
+    dim: int
+    warmup: Any
 
 
-def replace(edit: Edit, table: ParamTable, store: StateStore, asked: Replacing) -> None:
-    old, new, keep_state, survivors, dim = asked
-    leaving, coming = targets.select(table, old), targets.select(table, new, naming=True)
-    slots = targets.managed(table, leaving)
-    staying = {*coming.found, *_tied_elsewhere(table.model, leaving)}
+def replace(edit: Edit, old: Target, new: Target, how: Replacing) -> None:
+    tables, model = edit.tables, edit.table.model
+    leaving, coming = targets.select(tables, old), targets.select(tables, new, naming=True)
+    parts, warmup = targets.managed(tables, leaving), requests.warmup_in(tables, how.warmup)
+    owners = {p: each for each in edit.each for p in filter(each.table.slot_of, leaving.tensors)}
+    staying, pairs = {*coming.found, *_tied_elsewhere(model, leaving)}, _pairs(leaving, coming)
     arrivals = {key: p for key, p in coming.found.items() if key not in leaving.found}
-    if arrivals or len(slots):
-        table.rule.refuse_if_coupled("replace any")
-    for tensor in filter(table.slot_of, arrivals.values()):
-        raise InvalidValueError(
-            f"{table.describe(tensor)} is already managed, so it cannot replace another "
-            "parameter. Call remove() on the old one instead."
-        )
-    membership.check_trainable(table, arrivals.values())
-    if table.holds:
-        edit.hold(targets.covered_modules(table.model, leaving), held=False)
-    for before, after in _pairs(leaving, coming):
-        if (slot := table.slot_of(before)) and id(before) not in staying and id(after) in arrivals:
-            del arrivals[id(after)]
-            staying.add(id(before))
-            # Beside a weight that is cut along its columns, a bias stays as it is.
-            uncut = before.ndim <= dim and before.shape == after.shape and len(slots) > 1
-            if survivors is None or uncut:
-                state = inherited(table, store, slot, after, keep_state or survivors is not None)
-            else:
-                state = _of_survivors(table, store, slot, after, survivors, dim)
-            edit.replace(slot, after, state, coming.given.get(id(after)))
+    for table in tables:
+        for tensor in filter(table.slot_of, arrivals.values()):
+            raise InvalidValueError(
+                f"{table.describe(tensor)} is already managed, so it cannot replace another "
+                "parameter. Call remove() on the old one instead."
+            )
+    left = _for_other_managers(tables, pairs, leaving, arrivals)
+    other_managers.warn_once(edit, "replace", [arrivals.pop(key) for key in left])
+    for each in set(owners.values()):
+        each.table.rule.refuse_if_coupled("replace any")
+    if edit.table.holds:
+        edit.hold(targets.covered_modules(model, leaving), held=False)
+    for before, after in pairs:
+        is_passed_on = id(before) not in staying and id(after) in arrivals
+        if (owner := owners.get(before)) is None or not (is_passed_on or before is after):
+            continue
+        slot, survivors = owner.table.slot_of(before), how.survivors
+        is_alike = owner.table.layout_of(slot).shape == after.shape
+        if before is after and is_alike and (survivors is None or len(pairs) > 1):
+            continue
+        membership.check_trainable(owner.table, [arrivals.pop(id(after), after)])
+        staying.add(id(before))
+        name = coming.given.get(id(after))
+        # Beside a weight that is cut along its columns, a bias stays as it is.
+        if survivors is None or (before.ndim <= how.dim and is_alike and len(owners) > 1):
+            succeed(owner, slot, after, name, keep_state=how.keep_state or survivors is not None)
+        else:
+            owner.replace(slot, after, _of_survivors(owner, slot, after, survivors, how.dim), name)
+        owner.warm_up([after], warmup)
     # What is put around a module that stays, such as an adapter, is there to be trained.
-    whole = len(slots) > 0 and leaving.found.keys().isdisjoint(coming.found)
-    all_frozen = whole and bool(table.frozen_now(slots).all())
-    if rest := list(arrivals.values()):
-        placement = Placement(table)
-        record = table.record_of(int(slots[0])) if len(slots) else placement.for_new(None, {})
-        placement.take_in(edit, record, rest, coming.given, all_frozen or None)
-    edit.remove(slots[np.array([id(p) not in staying for p in table.tensors_at(slots)], np.bool_)])
-    edit.hold(_held_counterparts(table, leaving, coming, all_frozen) if table.holds else {})
+    whole = bool(owners) and leaving.found.keys().isdisjoint(coming.found)
+    all_frozen = whole and all(map(np.all, map(ParamTable.frozen_now, tables, parts)))
+    for to, rest in _by_optimizer(edit, owners, list(arrivals.values())).items():
+        to.table.rule.refuse_if_coupled("replace any")
+        membership.check_trainable(to.table, rest)
+        placement, first = Placement(to), next((p for p in owners if owners[p] is to), None)
+        slot = to.table.slot_of(first)
+        record = to.table.record_of(slot) if slot else placement.for_new(None, {})
+        placement.take_in(record, rest, coming.given, all_frozen or None)
+        to.warm_up(rest, warmup)
+    for each, slots in zip(edit.each, parts, strict=True):
+        gone = [id(tensor) not in staying for tensor in each.table.tensors_at(slots)]
+        each.remove(slots[np.array(gone, np.bool_)])
+    if edit.table.holds:
+        edit.hold(_held_counterparts(edit.table, leaving, coming, all_frozen))
 
 
-def inherited(
-    table: ParamTable, store: StateStore, slot: int, heir: Tensor, keep_state: bool
-) -> ParamState:
-    """What `heir` takes over with the slot. Frozen regions pass on wherever the shape stays."""
-    old = table.layout_of(slot)
+def succeed(edit: Edit, slot: int, heir: Tensor, name: str | None, *, keep_state: bool) -> None:
+    """Give `heir` the slot. Frozen regions pass on wherever the shape stays."""
+    old = (table := edit.table).layout_of(slot)
     if heir.shape != old.shape and keep_state:
         raise InvalidValueError(
             f"Cannot keep the state of {table.describe(table.tensors[slot])}: its shape is "
@@ -74,25 +92,61 @@ def inherited(
             "leave keep_state out to start fresh."
         )
     cells = table.frozen_cells.get(slot) if heir.shape == old.shape else None
-    state = store.take(slot).copy() if keep_state else ParamState(frozen_cells=cells)
-    return state.moved(old, Layout.of(heir), table.rule)
+    state = edit.store.take(slot).copy() if keep_state else ParamState(frozen_cells=cells)
+    edit.replace(slot, heir, state.moved(old, Layout.of(heir), table.rule), name)
+    edit.warm_up([heir], None if keep_state else (0, 0))
 
 
-def _of_survivors(
-    table: ParamTable, store: StateStore, slot: int, heir: Tensor, survivors: Index, dim: int
-) -> ParamState:
-    old = table.tensors[slot]
-    dim = resizing.checked_dim(table, old, dim)
-    kept = resizing.positions(table, old, dim, survivors)
+def _of_survivors(edit: Edit, slot: int, heir: Tensor, survivors: Index, dim: int) -> ParamState:
+    """It goes by the shape that the state is for, since the tensor may have been resized."""
+    table, layout, tensor = edit.table, edit.table.layout_of(slot), edit.table.tensors[slot]
+    old = torch.empty((), device=layout.device).expand(layout.shape)
+    dim = resizing.checked_dim(table, tensor, dim)
+    kept = resizing.positions(table, tensor, dim, survivors, old.shape)
     if not resizing.differ_only_along(old.shape, heir.shape, dim) or len(kept) > heir.size(dim):
         raise InvalidValueError(
-            f"{len(kept)} slices along dimension {dim} of {table.describe(old)}, of shape "
+            f"{len(kept)} slices along dimension {dim} of {table.describe(tensor)}, of shape "
             f"{tuple(old.shape)}, cannot lead a tensor of shape {tuple(heir.shape)}."
         )
     splice = Splice(dim, old.size(dim), kept, added=heir.size(dim) - len(kept))
-    state = resizing.to_splice(table, store, slot, splice)
-    state = state.spliced(splice, old, table.options_of(slot), table.rule)
-    return state.moved(Layout.of(old)._replace(shape=heir.shape), Layout.of(heir), table.rule)
+    resizing.check_resizable(edit.store, tensor, splice)
+    state = edit.store.take(slot).spliced(splice, old, table.options_of(slot), table.rule)
+    return state.moved(layout._replace(shape=heir.shape), Layout.of(heir), table.rule)
+
+
+def _for_other_managers(
+    tables: Tables,
+    pairs: list[tuple[Tensor, Tensor]],
+    leaving: Selection,
+    arrivals: dict[int, Tensor],
+) -> set[int]:
+    """The ids of the arrivals that another manager has, or that succeed one of its tensors."""
+    if not (theirs := other_managers.theirs(tables, [*leaving.tensors, *arrivals.values()])):
+        return set()
+    left = theirs.keys() & arrivals.keys()
+    if len(left) == len(arrivals):  # So they were meant, if they succeed one of ours.
+        strangers = set(targets.unmanaged(tables, leaving.tensors))
+        left -= {id(after) for before, after in pairs if before not in strangers}
+        left = left if strangers else set()
+    return left | {id(new) for old, new in pairs if id(old) in theirs and id(new) in arrivals}
+
+
+def _by_optimizer(
+    edit: Edit, owners: dict[Tensor, Edit], rest: list[Tensor]
+) -> dict[Edit, list[Tensor]]:
+    """A leftover goes where an old tensor with as many dimensions was, or where all of them were."""
+    found: dict[Edit, list[Tensor]] = {}
+    for tensor in rest:
+        alike = {each for old, each in owners.items() if old.ndim == tensor.ndim}
+        if len(fitting := alike or set(owners.values()) or set(edit.each)) > 1:
+            fitting = {each for each in fitting if each.table.rule.takes(tensor)}
+        if len(fitting) != 1:
+            raise InvalidValueError(
+                f"{edit.table.describe(tensor)} replaces nothing, so it is ambiguous which "
+                "optimizer it goes to. Leave it out, and call add() with optimizer=."
+            )
+        found.setdefault(fitting.pop(), []).append(tensor)
+    return found
 
 
 def _tied_elsewhere(model: nn.Module | None, leaving: Selection) -> set[int]:
@@ -128,62 +182,3 @@ def _held_counterparts(
     return held
 
 
-def sync(edit: Edit, table: ParamTable, store: StateStore, keep_state: bool) -> SyncResult:
-    """What was listed and unlisted by hand has not been settled yet, so it shows in the result."""
-    names, listed = table.names, roster(table)[0].tolist()
-    earlier = sorted({*listed, *table.unlisted.values()} - table.arrivals)
-    present = dict(tree.parameters(table.model))
-    inside, known = set(map(id, present.values())), {id(table.tensors[slot]) for slot in earlier}
-    unknown = (p for p in present.values() if id(p) not in known and id(p) not in names.outsiders)
-    newcomers = {id(tensor): tensor for tensor in filter(membership.can_train, unknown)}
-    membership.check_trainable(table, newcomers.values())
-
-    heirs, left = {}, []
-    for slot in earlier:
-        if (name := names.last_seen.get(slot)) is None or id(table.tensors[slot]) in inside:
-            continue
-        heir = newcomers.get(id(present.get(name)))
-        if heir is not None and (table.columns.group[slot] or table.slot_of(heir)):
-            heirs[slot] = newcomers.pop(id(heir))
-        # The model may still hold a tensor that `replace` was told to give up for this one.
-        elif id(present.get(name)) not in names.outsiders:
-            left.append(slot)
-    added = [tensor for tensor in newcomers.values() if not table.slot_of(tensor)]
-    if heirs or left or added:
-        table.rule.refuse_if_coupled("follow a change of parameters")
-
-    for slot, heir in heirs.items():
-        keep = keep_state and heir.shape == table.layout_of(slot).shape
-        edit.replace(slot, heir, inherited(table, store, slot, heir, keep), None)
-    edit.remove(np.array(left, np.int64))
-    if added:
-        placement = Placement(table)
-        placement.take_in(edit, placement.for_new(None, {}), added, {})
-    edit.hold(_held_successors(table, heirs) if table.holds else {})
-    replaced = {*heirs, *edit.restart_reshaped(set(listed).difference(heirs, left))}
-    serial = table.columns.serial
-    before = {int(serial[s]): names.last_seen.get(s) or table.fallback_name(s) for s in earlier}
-    edit.apply()
-    store.drop_strangers()
-    if table.tracker is not None:
-        table.tracker.watch()  # A swap of tensors drops their hooks.
-
-    slots = roster(table)[0]
-    now = dict(zip(table.columns.serial[slots].tolist(), table.names_of(slots), strict=True))
-    named = zip(slots.tolist(), now.values(), strict=True)
-    return SyncResult(
-        added=tuple(name for serial, name in now.items() if serial not in before),
-        removed=tuple(name for serial, name in before.items() if serial not in now),
-        replaced=tuple(name for slot, name in named if slot in replaced),
-    )
-
-
-def _held_successors(table: ParamTable, heirs: Mapping[int, Tensor]) -> dict[nn.Module, nn.Module]:
-    """The normalisation layers whose parameters take over from those of held ones."""
-    held = {id(p) for layer in table.holds.layers() for p in tree.direct_parameters(layer)}
-    heirs_held = {id(heir) for slot, heir in heirs.items() if id(table.tensors[slot]) in held}
-    return {
-        layer: parent
-        for layer, parent in tree.parents_within(table.model).items()
-        if isinstance(layer, NormLayer) and heirs_held & set(map(id, tree.direct_parameters(layer)))
-    }

@@ -15,57 +15,70 @@ from optimgr._kernels.routing import Backends
 from optimgr._optimizers.rule import obstacle
 from optimgr._regions import padded
 from optimgr._results import BackendShare, CompactionResult, Stats
-from optimgr._state import Clocks, StateStore, check_shape, memory
-from optimgr._table import GroupRecord, ParamTable, model as tree, options as opts
+from optimgr._state import Clocks, StateStore, Stores, check_shape, memory
+from optimgr._table import GroupRecord, ParamTable, Tables, model as tree, options as opts
 from optimgr._verbs import targets
+from optimgr._verbs.targets import Target
 
 _MOST_ROWS = 20
 
 
-def compact(store: StateStore, max_bytes: int | None, shrink: bool) -> CompactionResult:
+def compact(stores: Stores, max_bytes: int | None, shrink: bool) -> CompactionResult:
     if max_bytes is not None and not (isinstance(max_bytes, int) and max_bytes >= 0):
         raise InvalidValueError(f"max_bytes must be None or a whole number, not {max_bytes!r}.")
-    before, moved = memory.reserved_bytes(store), memory.shrink(store, max_bytes) if shrink else 0
-    if moved:
+    before, moved = sum(map(memory.reserved_bytes, stores)), 0
+    for store in stores if shrink else ():
+        moved += memory.shrink(store, None if max_bytes is None else max_bytes - moved)
+    for store in stores if moved else ():
         store.backends.outdate_graph("compact")
-    moved += memory.compact(store, None if max_bytes is None else max_bytes - moved)
-    return CompactionResult(moved, max(before - memory.reserved_bytes(store), 0))
+    for store in stores:
+        moved += memory.compact(store, None if max_bytes is None else max_bytes - moved)
+    return CompactionResult(moved, max(before - sum(map(memory.reserved_bytes, stores)), 0))
 
 
-def step_counts(table: ParamTable, store: StateStore, p: Tensor | str) -> Tensor:
-    tensor, slot = _one_managed(table, p)
-    clocks = store.clocks(slot, looking=True) or Clocks.of(store.peek(slot), tensor, table.rule)
+def is_frozen(tables: Tables, target: Target) -> bool:
+    flags = np.concatenate(list(map(ParamTable.frozen_now, tables, targets.slots_named(tables, target))))
+    return len(flags) > 0 and bool(flags.all())
+
+
+def step_counts(stores: Stores, p: Tensor | str) -> Tensor:
+    store, tensor, slot = _one_managed(stores, p)
+    clocks = store.clocks(slot, looking=True) or Clocks.of(store.peek(slot), tensor, store.table.rule)
     return padded(clocks.ticks, tensor.ndim).to(tensor.device, torch.int64, copy=True)
 
 
-def frozen_mask(table: ParamTable, p: Tensor | str) -> Tensor:
-    tensor, slot = _one_managed(table, p)
+def frozen_mask(stores: Stores, p: Tensor | str) -> Tensor:
+    store, tensor, slot = _one_managed(stores, p)
+    table = store.table
     is_frozen, cells = bool(table.frozen_now(np.array([slot]))[0]), table.frozen_cells.get(slot)
     if is_frozen or cells is None:
         return torch.full([1] * tensor.ndim, is_frozen, device=tensor.device)
     return padded(cells, tensor.ndim).to(tensor.device, copy=True)
 
 
-def _one_managed(table: ParamTable, p: Tensor | str) -> tuple[Tensor, int]:
-    slots = targets.managed(table, selection := targets.select(table, p))
+def _one_managed(stores: Stores, p: Tensor | str) -> tuple[StateStore, Tensor, int]:
+    tables = [store.table for store in stores]
+    parts = targets.managed(tables, selection := targets.select(tables, p))
     if len(selection.found) != 1:
         raise InvalidValueError(f"Name one parameter, not {len(selection.found)}.")
-    check_shape(table, slot := int(slots[0]), values=False)
-    return table.tensors[slot], slot
+    store, slots = next(pair for pair in zip(stores, parts, strict=True) if len(pair[1]))
+    check_shape(store.table, slot := int(slots[0]), values=False)
+    return store, store.table.tensors[slot], slot
 
 
-def stats(table: ParamTable, store: StateStore) -> Stats:
-    columns, slots = table.columns, table.everything()
-    kinds = columns.group[slots].astype(np.int64) << 32 | columns.layout[slots]
+def stats(stores: Stores) -> Stats:
     shares: Counter[tuple[str, str]] = Counter()
-    for kind, picked in split_by(kinds << 1 | columns.regional[slots]):
-        record, layout = table.record_of(slots[picked[0]]), table.layout_of(slots[picked[0]])
-        shares[_route(store.backends, record, layout, bool(kind & 1))] += len(picked)
+    for store in stores:
+        columns, slots = (table := store.table).columns, table.everything()
+        kinds = columns.group[slots].astype(np.int64) << 32 | columns.layout[slots]
+        for kind, picked in split_by(kinds << 1 | columns.regional[slots]):
+            record, layout = table.record_of(slots[picked[0]]), table.layout_of(slots[picked[0]])
+            shares[_route(store.backends, record, layout, bool(kind & 1))] += len(picked)
     return Stats(
-        tensors=len(slots),
-        frozen=int(table.frozen_now(slots).sum()),
-        live_bytes=memory.live_bytes(store),
-        reserved_bytes=memory.reserved_bytes(store),
+        tensors=shares.total(),
+        frozen=sum(int(s.table.frozen_now(s.table.everything()).sum()) for s in stores),
+        live_bytes=sum(map(memory.live_bytes, stores)),
+        reserved_bytes=sum(map(memory.reserved_bytes, stores)),
         backends=tuple(BackendShare(name, n, why) for (name, why), n in shares.most_common()),
     )
 
@@ -88,18 +101,24 @@ def _route(
     return name or "torch", f"{why}{slow}"
 
 
-def summary(table: ParamTable, total: Stats) -> str:
-    lines = [
-        f"{table.rule.name}: {total.tensors:,} tensors, {total.frozen:,} frozen; "
-        f"state {_bytes(total.live_bytes)} in {_bytes(total.reserved_bytes)} reserved",
-        *("", *_group_table(table), ""),
-    ]
-    lines += [] if table.model is None else [*_module_table(table, table.model), ""]
-    lines += [f"{s.backend} steps {s.tensors:,} tensors ({s.reason})" for s in total.backends]
-    if table.frozen_cells:
-        lines.append(f"tensors with a frozen region: {len(table.frozen_cells):,}")
-    if held := len(table.holds.layers()):
-        lines.append(f"normalisation layers held in eval mode: {held:,}")
+def summary(stores: Stores) -> str:
+    lines, tables = [], [store.table for store in stores]
+    for store in stores:
+        own = stats([store])
+        lines += [
+            f"{store.table.title}: {own.tensors:,} tensors, {own.frozen:,} frozen; "
+            f"state {_bytes(own.live_bytes)} in {_bytes(own.reserved_bytes)} reserved",
+            *("", *_group_table(store.table), ""),
+        ]
+    lines += [] if tables[0].model is None else [*_module_table(tables, tables[0].model), ""]
+    shares = own.backends if len(stores) == 1 else stats(stores).backends
+    lines += [f"{s.backend} steps {s.tensors:,} tensors ({s.reason})" for s in shares]
+    counts = {
+        "tensors with a frozen region": sum(len(table.frozen_cells) for table in tables),
+        "tensors that are warming up": sum(len(table.warmups.slots()) for table in tables),
+        "normalisation layers held in eval mode": len(tables[0].holds.layers()),
+    }
+    lines += [f"{what}: {count:,}" for what, count in counts.items() if count]
     return "\n".join(lines).rstrip()
 
 
@@ -120,10 +139,10 @@ def _group_table(table: ParamTable) -> list[str]:
     return _table(("group", "tensors", "frozen", "values", "options"), rows)
 
 
-def _module_table(table: ParamTable, model: nn.Module) -> list[str]:
+def _module_table(tables: Tables, model: nn.Module) -> list[str]:
     counts: dict[str, list[int]] = {}
     for name, tensor in tree.parameters(model):
-        column = 2 if not table.slot_of(tensor) else 0 if tensor.requires_grad else 1
+        column = 2 if targets.unmanaged(tables, [tensor]) else 0 if tensor.requires_grad else 1
         counts.setdefault(name.partition(".")[0], [0, 0, 0])[column] += 1
     header = "in the model", "training", "frozen", "unmanaged"
     return _table(header, [(name, *row) for name, row in counts.items()])

@@ -1,6 +1,7 @@
 """`grow`, `prune`, and the state that survives a `replace`."""
 
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import attrs
@@ -20,8 +21,8 @@ from optimgr._kernels.layout import is_raw
 from optimgr._native.modules import own_parameters
 from optimgr._regions import positions_along
 from optimgr._results import PruneResult
-from optimgr._state import ParamState, Splice, StateStore, Swap, conform, owner_of
-from optimgr._table import ParamTable, keyed, model as tree
+from optimgr._state import Splice, StateStore, Swap, conform, owner_of
+from optimgr._table import ParamTable, Tables, keyed, model as tree
 from optimgr._verbs import regions, targets
 from optimgr._verbs.targets import Selection, Target
 
@@ -41,17 +42,15 @@ class Pruning(NamedTuple):
     companions: Any
 
 
-def grow(
-    edit: Edit, table: ParamTable, store: StateStore, p: Any, values: Any, how: Growing
-) -> None:
-    selection, fills = Selection(), {}
+def grow(edit: Edit, p: Any, values: Any, how: Growing) -> None:
+    table, tables, selection, fills = edit.table, edit.tables, Selection(), {}
     if values is None and isinstance(p, Mapping):
         for key, each in p.items():
-            if (tensor := _one(table, key)) in fills:
+            if (tensor := _one(tables, key)) in fills:
                 raise InvalidValueError(f"grow was given {table.describe(tensor)} twice.")
             fills[tensor] = each
     else:
-        targets.managed(table, selection := targets.select(table, p))
+        targets.managed(tables, selection := targets.select(tables, p))
         if len(selection.found) != 1:
             raise InvalidValueError(
                 f"grow takes one parameter, not {len(selection.found)}. For several, pass a dict "
@@ -60,7 +59,7 @@ def grow(
         fills[selection.tensors[0]] = values
     changes: _Changes = {tensor: _growth(table, tensor, fills[tensor], how) for tensor in fills}
     fills = {tensor: each.to_dense() for tensor, each in fills.items()}
-    _resize(edit, store, selection, changes, fills, in_place=how.reserve)
+    _resize(edit, selection, changes, fills, in_place=how.reserve)
 
 
 def _growth(table: ParamTable, tensor: Tensor, values: Any, how: Growing) -> Splice:
@@ -80,13 +79,13 @@ def _growth(table: ParamTable, tensor: Tensor, values: Any, how: Growing) -> Spl
     return Splice(dim, tensor.shape[dim], added=values.shape[dim], parents=parents)
 
 
-def prune(
-    edit: Edit, table: ParamTable, store: StateStore, target: Target, how: Pruning
-) -> PruneResult | None:
-    selection, changes, by_size = targets.select(table, target), _Changes(), dict[int, Any]()
+def prune(edit: Edit, target: Target, how: Pruning) -> PruneResult | None:
+    table, tables = edit.table, edit.tables
+    selection, changes, by_size = targets.select(tables, target), _Changes(), dict[int, Any]()
     lone = isinstance(how.companions, Tensor | str) or not isinstance(how.companions, Iterable)
-    companions = [_one(table, each) for each in ([how.companions] if lone else how.companions)]
-    for tensor in (*table.tensors_at(targets.managed(table, selection)), *companions):
+    companions = [_one(tables, each) for each in ([how.companions] if lone else how.companions)]
+    parts = map(ParamTable.tensors_at, tables, targets.managed(tables, selection))
+    for tensor in chain(*parts, companions):
         along = checked_dim(table, tensor, how.dim)
         if (size := tensor.shape[along]) not in by_size:
             if by_size and (not how.keep_order or any(tensor is each for each in companions)):
@@ -96,7 +95,7 @@ def prune(
                 )
             by_size[size] = _cut(table, tensor, along, how)
         changes[tensor] = attrs.evolve(by_size[size], dim=along)
-    owners = _resize(edit, store, selection, changes, {}, in_place=not how.keep_order)
+    owners = _resize(edit, selection, changes, {}, in_place=not how.keep_order)
     followed = {*changes, *(buffer for layer in owners for buffer in layer.buffers(False))}
     if skipped := [p for p in selection.tensors if p not in followed]:
         left = f"prune() left {', '.join(map(table.describe, skipped[:5]))} as it was"
@@ -129,15 +128,15 @@ def _cut(table: ParamTable, tensor: Tensor, dim: int, how: Pruning) -> Splice | 
     return Swap.removing((~keep).nonzero().flatten().to(tensor.device), dim, size)
 
 
-def _one(table: ParamTable, key: Any) -> Tensor:
+def _one(tables: Tables, key: Any) -> Tensor:
     """A tensor, or the parameter or buffer that a string names."""
     if isinstance(key, Tensor):
         return key
     if not isinstance(key, str):
         raise InvalidTypeError(f"Expected a tensor or its name, not {type(key).__name__}.")
-    if (buffer := dict(tree.buffers(table.model)).get(key)) is not None:
+    if (buffer := dict(tree.buffers(tables[0].model)).get(key)) is not None:
         return buffer
-    if len(found := targets.select(table, key).tensors) != 1:
+    if len(found := targets.select(tables, key).tensors) != 1:
         raise InvalidValueError(f"{key!r} names {len(found)} tensors. Name each by itself.")
     return found[0]
 
@@ -156,23 +155,29 @@ def differ_only_along(first: torch.Size, second: torch.Size, dim: int) -> bool:
     return rest[0] == rest[1]
 
 
-def positions(table: ParamTable, tensor: Tensor, dim: int, index: Any) -> Tensor:
+def positions(
+    table: ParamTable, tensor: Tensor, dim: int, index: Any, shape: torch.Size | None = None
+) -> Tensor:
     with regions.blaming(table, tensor):
-        return positions_along(index, tensor.shape[dim], tensor.device)
+        return positions_along(index, (shape or tensor.shape)[dim], tensor.device)
 
 
-def to_splice(table: ParamTable, store: StateStore, slot: int, splice: Splice) -> ParamState:
-    """The slot's state, if its optimizer allows for the splice."""
-    _check(store, table.tensors[slot], splice)
-    return store.take(slot)
+def check_resizable(store: StateStore, tensor: Tensor, change: Splice | Swap) -> None:
+    """Refuse unless its state can follow."""
+    table = store.table
+    if keyed.of([tensor]):
+        raise ConflictError(
+            f"Cannot resize {table.describe(tensor)}: its rows belong to the ids of a "
+            "KeyedEmbedding. Call that one's put() or remove()."
+        )
+    if not (table.rule.has_only_momentum and is_raw(tensor)):
+        regions.check_supported(table, tensor, change.dim + 1 if change.adds_fresh else 0)
 
 
 def _check(store: StateStore, tensor: Tensor, change: Splice | Swap) -> None:
     table, cause = store.table, None
-    if keyed.of([tensor]):
-        cause = "its rows belong to the ids of a KeyedEmbedding. Call that one's put() or remove()"
-    elif slot := table.slot_of(tensor):
-        regions.check_supported(table, tensor, change.dim + 1 if change.adds_fresh else 0)
+    if (slot := table.slot_of(tensor)) or keyed.of([tensor]):
+        check_resizable(store, tensor, change)
         conform(store, np.array([slot]), [tensor], values=False)
     elif owner_of(tensor):
         cause = "another manager has it. Resize it through that one"
@@ -186,7 +191,6 @@ def _check(store: StateStore, tensor: Tensor, change: Splice | Swap) -> None:
 @torch.no_grad()
 def _resize(
     edit: Edit,
-    store: StateStore,
     named: Selection,
     changes: _Changes,
     fills: dict[Tensor, Tensor],
@@ -194,22 +198,23 @@ def _resize(
     in_place: bool,
 ) -> list[nn.Module]:
     """Returns the layers that follow."""
-    table, rows = store.table, InPlace(edit.then)
+    table, rows = edit.table, InPlace(edit.then)
+    edits = {p: next((e for e in edit.each if e.table.slot_of(p)), edit) for p in changes}
     for tensor, change in changes.items():
         check_writable(tensor, table.describe, resizing=True)
-        _check(store, tensor, change)
+        _check(edits[tensor].store, tensor, change)
     for layer, change in (owners := _owners(table, named, changes)).items():
         for buffer, values in storage.spliced_statistics(layer, change):
             if buffer not in changes:
                 check_writable(buffer, table.describe, resizing=True)
                 edit.then(resize_in_place, buffer, values)
     for tensor, change in changes.items():
-        slot, fill = table.slot_of(tensor), fills.get(tensor, 0)
-        if not slot:
+        store, fill = edits[tensor].store, fills.get(tensor, 0)
+        if not (slot := store.table.slot_of(tensor)):
             rows.resize(tensor, change, fill, copy=not in_place)
             store.roomy[tensor] = None
         elif not (in_place and rows.resize_managed(store, slot, change, fill)):
-            edit.splice(slot, change.as_splice(), fill)
+            edits[tensor].splice(slot, change.as_splice(), fill)
     for layer, change in owners.items():
         edit.then(storage.refit, layer)
         edit.then(storage.move_padding, layer, change)

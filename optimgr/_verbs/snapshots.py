@@ -6,14 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from optimgr._columns import Ints
 from optimgr._copying import cloned, mapped
 from optimgr._edit import Edit, check_writable
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError
 from optimgr._formats import SNAPSHOT
 from optimgr._kernels.layout import Facts, Layout
 from optimgr._optimizers.rule import Entry, Rule
-from optimgr._state import Clocks, ParamState, StateStore, check_shape, conform, entries
+from optimgr._state import Clocks, ParamState, StateStore, Stores, check_shape, conform, entries
 from optimgr._table import ParamTable, keyed, own_options
+from optimgr._table.warmups import Progress
 from optimgr._verbs import targets
 from optimgr._verbs.targets import Target
 
@@ -30,6 +32,8 @@ class _Saved(NamedTuple):
     devices: dict[str, torch.device]  # Where the tensors of the state were.
     group: dict[str, Any] | None  # The options of its group, if all of that was saved with state.
     ids: dict[str, Tensor] | None = None  # The directory of a keyed table.
+    warmup: Progress = (0, 0)
+    optimizer: str | int | None = None  # Whose state it is, among several.
 
 
 class Snapshot:
@@ -53,16 +57,21 @@ class Snapshot:
         self._kept_buffers = list(fields["buffers"])
 
 
-def take(
-    table: ParamTable, store: StateStore | None, target: "Target | None", device: Any
-) -> Snapshot:
-    """Without a `store` it leaves the state out."""
+def take(stores: Stores, target: "Target | None", device: Any, *, with_state: bool) -> Snapshot:
     try:
         torch.empty(0, device=device)
     except (RuntimeError, TypeError, AssertionError) as error:
         raise InvalidValueError(f"Cannot keep a snapshot on {device!r}: {error}") from error
-    selection = targets.select(table, target)
-    slots = targets.managed(table, selection)
+    selection, saved = targets.select(tables := [each.table for each in stores], target), []
+    for store, slots in zip(stores, targets.managed(tables, selection), strict=True):
+        saved += _copies(store.table, store if with_state else None, slots, device)
+    modules = targets.covered_modules(tables[0].model, selection)
+    buffers = ((module, *pair) for module in modules for pair in module.named_buffers("", False))
+    return Snapshot(saved, [(module, name, cloned(held, device)) for module, name, held in buffers])
+
+
+def _copies(table: ParamTable, store: StateStore | None, slots: Ints, device: Any) -> list[_Saved]:
+    """Without a `store` it leaves the state out."""
     if store and 0 < len(slots) < len(table):
         table.rule.refuse_if_coupled("save the state of only some")
     whole = table.whole_groups(slots) if store and not table.rule.stock else []
@@ -76,21 +85,35 @@ def take(
         state = cloned(store and (entry, clocks and (clocks.ticks, clocks.scalars)), device)
         layout, group = table.layout_of(slot)[:], groups.get(table.record_of(slot))
         ids = tables[slot].directory.saved() if slot in tables else None
-        saved.append(_Saved(tensor, layout, cloned(tensor, device), state, devices, group, ids))
-    modules = targets.covered_modules(table.model, selection)
-    buffers = ((module, *pair) for module in modules for pair in module.named_buffers("", False))
-    return Snapshot(saved, [(module, name, cloned(held, device)) for module, name, held in buffers])
+        facts = devices, group, ids, table.warmups.of(slot), table.key
+        saved.append(_Saved(tensor, layout, cloned(tensor, device), state, *facts))
+    return saved
 
 
-def restore(edit: Edit, table: ParamTable, store: StateStore, snapshot: Snapshot) -> None:
+def restore(edit: Edit, snapshot: Snapshot) -> None:
     if not isinstance(snapshot, Snapshot):
         raise InvalidTypeError(
             f"restore takes what snapshot() returned, not {type(snapshot).__name__}. "
             "For a checkpoint, call load_state_dict()."
         )
     everything = targets.Selection({id(item.tensor): item.tensor for item in snapshot._saved})
-    slots = targets.managed(table, everything)
+    for each, slots in zip(edit.each, targets.managed(edit.tables, everything), strict=True):
+        _restore(each, slots, snapshot)
+    for module, name, values in snapshot._kept_buffers:
+        buffer = getattr(module, name, None)
+        if not isinstance(buffer, Tensor) or buffer.shape != values.shape:
+            what = f"the buffer {name!r} of a {type(module).__name__}"
+            raise _no_longer_fits(what, values, buffer)
+        check_writable(buffer, edit.table.describe, resizing=False)
+        edit.then(_write, buffer, values)
+
+
+def _restore(edit: Edit, slots: Ints, snapshot: Snapshot) -> None:
+    table, store = edit.table, edit.store
     saved = {slot: item for item in snapshot._saved if (slot := table.slot_of(item.tensor))}
+    for slot, item in saved.items():  # One that has gone to another optimizer starts fresh there.
+        if item.state is not None and item.optimizer not in (None, table.key) and table.key is not None:
+            saved[slot] = item._replace(state=({}, None), devices={}, group=None)
     rekeyed = {}
     for slot, each in keyed.among(table).items():
         if slot in saved and (ids := saved[slot].ids) is not None:
@@ -102,13 +125,6 @@ def restore(edit: Edit, table: ParamTable, store: StateStore, snapshot: Snapshot
             raise _no_longer_fits(table.describe(item.tensor), item.values, item.tensor)
         check_writable(item.tensor, table.describe, resizing=False)
         edit.then(_write, item.tensor, item.values)
-    for module, name, values in snapshot._kept_buffers:
-        buffer = getattr(module, name, None)
-        if not isinstance(buffer, Tensor) or buffer.shape != values.shape:
-            what = f"the buffer {name!r} of a {type(module).__name__}"
-            raise _no_longer_fits(what, values, buffer)
-        check_writable(buffer, table.describe, resizing=False)
-        edit.then(_write, buffer, values)
     conform(store, slots, table.tensors_at(slots), values=False)
     for slot, item in saved.items():
         if item.state is None and slot not in rekeyed:
@@ -120,6 +136,7 @@ def restore(edit: Edit, table: ParamTable, store: StateStore, snapshot: Snapshot
         state = _state_in(item, Layout.of(item.tensor if rows is None else rows), table.rule)
         away = entries.on_host(state.entry) if slot in store.offloaded else {}
         edit.put(slot, ParamState(state.entry | away, state.clocks, cells, tuple(away)), rows)
+        edit.warm_up([item.tensor], item.warmup)
     for record in table.whole_groups(slots) if table.groups.state_keys else ():
         if record.params and (options := saved[table.slot_of(record.params[0])].group):
             edit.put_group_state(record, options)

@@ -9,7 +9,6 @@ import attrs
 
 from optimgr._guard import Admits
 from optimgr._native.tensors import never_compiled
-from optimgr._state import catch_up
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -55,13 +54,13 @@ def verb(effect: Effect, *, ordered: bool, in_plans: bool) -> Callable[[F], F]:
         VERBS[spec.name] = spec
 
         def carry_out(manager: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            catch_up(manager._table, manager._store, settling=settling)
+            (team := manager._team).catch_up(settling=settling)
             if concerns_ranks:
-                result = manager._ranks.carry_out(spec, method, (manager, *args), kwargs)
+                result = team.ranks.carry_out(spec, method, (manager, *args), kwargs)
             else:
                 result = method(manager, *args, **kwargs)
-            if outdates_graphs:
-                manager._store.backends.outdate_graph(spec.name)
+            for store in team.stores if outdates_graphs else ():
+                store.backends.outdate_graph(spec.name)
             return result
 
         @never_compiled

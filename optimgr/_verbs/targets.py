@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Iterable, Mapping
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from typing import Any, TypeAlias, cast
 
 import attrs
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from optimgr._columns import Ints
 from optimgr._errors import InvalidTypeError, InvalidValueError, UnknownNameError, suggest
 from optimgr._native.modules import peel
-from optimgr._table import Group, ParamTable, model as tree, slots_of
+from optimgr._table import Group, GroupRecord, Tables, groups, model as tree, slots_of
 
 Target: TypeAlias = "Tensor | nn.Module | Group | str | Iterable[Target]"
 
@@ -35,45 +35,59 @@ class Selection:
         return list(self.found.values())
 
 
-def select(table: ParamTable, target: "Target | None", *, naming: bool = False) -> Selection:
+def select(tables: Tables, target: "Target | None", *, naming: bool = False) -> Selection:
     """With `naming`, a lone `(name, tensor)` is a named tensor, and not two targets."""
     selection = Selection()
     if target is None:
-        _spell(selection, chain.from_iterable(record.params for record in table.groups.records))
+        _spell(selection, chain.from_iterable(record.params for record in records_of(tables)))
     else:
         _collect(
-            table, selection, [*target] if isinstance(target, tuple) and not naming else target
+            tables, selection, [*target] if isinstance(target, tuple) and not naming else target
         )
     return selection
 
 
-def managed(table: ParamTable, selection: Selection) -> Ints:
+def records_of(tables: Tables) -> list[GroupRecord]:
+    """In the order of the manager's `param_groups`."""
+    return [record for table in tables for record in table.groups.records]
+
+
+def slots_in(tables: Tables, tensors: list[Tensor]) -> list[Ints]:
+    """For each table, the slots of those that it has."""
+    return [(slots := slots_of(table, tensors))[slots.nonzero()] for table in tables]
+
+
+def unmanaged(tables: Tables, tensors: Iterable[Tensor]) -> list[Tensor]:
+    for table in tables:
+        tensors = list(filterfalse(table.slot_of, tensors))
+    return list(tensors)
+
+
+def managed(tables: Tables, selection: Selection) -> list[Ints]:
     """The slots of the managed tensors among those selected. Refuses if all are others."""
-    tensors = selection.tensors
-    slots = slots_of(table, tensors)
-    slots = slots[slots.nonzero()]
-    if tensors and not len(slots):
-        what = table.describe(tensors[0])
+    parts = slots_in(tables, tensors := selection.tensors)
+    if tensors and not any(map(len, parts)):
+        what = tables[0].describe(tensors[0])
         what += f" and the {len(tensors) - 1} others named are" if len(tensors) > 1 else " is"
         raise InvalidValueError(
             f"{what[0].upper()}{what[1:]} not managed. Call add() first, or sync() if the model "
             "or param_groups were edited by hand. A string names what is in the model now."
         )
-    return slots
+    return parts
 
 
-def slots_named(table: ParamTable, target: "Target | None") -> Ints:
-    return managed(table, select(table, target))
+def slots_named(tables: Tables, target: "Target | None") -> list[Ints]:
+    return managed(tables, select(tables, target))
 
 
-def names_only_managed(table: ParamTable, target: object) -> bool:
+def names_only_managed(tables: Tables, target: object) -> bool:
     if not isinstance(target, str | nn.Module):
-        return bool(table.slot_of(target))
+        return any(table.slot_of(target) for table in tables)
     try:
-        slots = table.slots_of(select(table, target).tensors)
+        tensors = select(tables, target).tensors
     except UnknownNameError:
         return False
-    return len(slots) > 0 and bool(slots.all())
+    return bool(tensors) and not unmanaged(tables, tensors)
 
 
 def covered_modules(model: nn.Module | None, selection: Selection) -> _Parents:
@@ -100,16 +114,16 @@ def _parent_of(model: nn.Module, path: str) -> nn.Module | None:
     return _module_at(model, path.rpartition(".")[0]) if path else None
 
 
-def _collect(table: ParamTable, selection: Selection, target: Any) -> None:
+def _collect(tables: Tables, selection: Selection, target: Any) -> None:
     if isinstance(target, Tensor):
         selection.found[id(target)] = target
     elif isinstance(target, nn.Module):
-        root = None if table.model is None else peel(table.model)
+        root = None if tables[0].model is None else peel(tables[0].model)
         _collect_module(selection, peel(target), None if root is peel(target) else root)
     elif isinstance(target, Group):
-        selection.found.update({id(p): p for p in table.groups.find(target).params})
+        selection.found.update({id(p): p for p in groups.find(records_of(tables), target).params})
     elif isinstance(target, str):
-        _collect_string(table, selection, target)
+        _collect_string(tables, selection, target)
     elif isinstance(target, Mapping):
         for name, item in target.items():
             _collect_named(selection, name, item)
@@ -120,7 +134,7 @@ def _collect(table: ParamTable, selection: Selection, target: Any) -> None:
             if isinstance(item, Tensor):
                 selection.found[id(item)] = item
             else:
-                _collect(table, selection, item)
+                _collect(tables, selection, item)
     else:
         raise InvalidTypeError(
             "A target is a tensor, a module, a Group, a string or an iterable of these, "
@@ -153,36 +167,36 @@ def _spell(selection: Selection, tensors: Iterable[Tensor], path: str | None = N
         selection.spelled[id(tensor)] = path
 
 
-def _collect_string(table: ParamTable, selection: Selection, text: str) -> None:
-    model = table.model
+def _collect_string(tables: Tables, selection: Selection, text: str) -> None:
+    model = tables[0].model
     if text.startswith("group:"):
-        _spell(selection, table.groups.find(text.removeprefix("group:")).params)
+        _spell(selection, groups.find(records_of(tables), text.removeprefix("group:")).params)
     elif model is not None and (item := tree.look_up(model, text)) is not None:
         if isinstance(item, Tensor):
             _spell(selection, [item], text)
         else:
             _collect_module(selection, item, _parent_of(model, text))
-    elif slot := table.names.bearers.get(text):
-        _spell(selection, [table.tensors[slot]])
+    elif bearers := [t.tensors[t.names.bearers[text]] for t in tables if text in t.names.bearers]:
+        _spell(selection, bearers)
     else:
-        _collect_pattern(table, selection, text)
+        _collect_pattern(tables, selection, text)
 
 
-def _collect_pattern(table: ParamTable, selection: Selection, pattern: str) -> None:
+def _collect_pattern(tables: Tables, selection: Selection, pattern: str) -> None:
     """Match whole names and the paths above them. `*` also crosses dots."""
-    model = table.model
+    model, given = tables[0].model, chain.from_iterable(each.names.bearers for each in tables)
     matches = re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}").match
     stem = re.split(r"[*?[]", pattern)[0].rpartition(".")[0]
     root = tree.look_up(model, stem) if stem and model is not None else None
-    if isinstance(root, nn.Module) and not any(map(matches, table.names.bearers)):
+    if isinstance(root, nn.Module) and not any(map(matches, given)):
         items, outside = _items_in(root, stem), dict[str, Tensor]()  # Nothing elsewhere can match.
     else:
-        items, outside = _all_names(table)
+        items, outside = _all_names(tables)
     paths, others = list(filter(matches, items)), list(filter(matches, outside))
     if not paths and not others:
-        groups = [f"group:{record.name}" for record in table.groups.records]
-        hint = suggest(pattern, [*groups, *chain(*_all_names(table))][:_MOST_NAMES_COMPARED])
-        if table.groups.by_name(pattern):
+        labels = [f"group:{record.name}" for record in records_of(tables)]
+        hint = suggest(pattern, [*labels, *chain(*_all_names(tables))][:_MOST_NAMES_COMPARED])
+        if f"group:{pattern}" in labels:
             hint = f" For the group of that name, write 'group:{pattern}'."
         elif not hint and model is None:
             hint = " To use a model's names, pass it to OptimizerManager."
@@ -200,9 +214,10 @@ def _items_in(root: nn.Module | None, path: str) -> dict[str, Tensor | nn.Module
     return {**dict(below), **dict(tree.parameters(root, path))}
 
 
-def _all_names(table: ParamTable) -> tuple[dict[str, Tensor | nn.Module], dict[str, Tensor]]:
+def _all_names(tables: Tables) -> tuple[dict[str, Tensor | nn.Module], dict[str, Tensor]]:
     """What is in the model, and the managed tensors that are not."""
-    items = _items_in(table.model, "")
-    inside, slots = set(map(id, items.values())), table.everything().tolist()
-    outside = (slot for slot in slots if id(table.tensors[slot]) not in inside)
-    return items, {table.fallback_name(slot): table.tensors[slot] for slot in outside}
+    items = _items_in(tables[0].model, "")
+    inside = set(map(id, items.values()))
+    everyone = ((table, slot) for table in tables for slot in table.everything().tolist())
+    outside = ((table, slot) for table, slot in everyone if id(table.tensors[slot]) not in inside)
+    return items, {table.fallback_name(slot): table.tensors[slot] for table, slot in outside}
