@@ -2,35 +2,72 @@
 
 import weakref
 from collections.abc import Collection, Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from optimgr._table.model import direct_parameters, parameters
 
 Layers: TypeAlias = Mapping[nn.Module, nn.Module | None]  # Each with its parent, if that is known.
+_MEAN, _VARIANCE, _COUNT = "running_mean", "running_var", "num_batches_tracked"
 
 
-class _HeldTrain:
-    """Stands in for a layer's `train`, and remembers which mode to go back to.
+class _StandIn:
+    """Stands in for a method of one layer."""
+
+    method: ClassVar[str]
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer: Any = weakref.ref(layer)  # The layer holds this.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the model has no manager to release it, so it gets the ordinary method.
+        return partial, (getattr(type(self.layer()), self.method), self.layer())
+
+
+class _KeptStatistics(_StandIn):
+    """`update_bn` and its like clear statistics for the next passes to fill, as these would not."""
+
+    method = "reset_running_stats"
+
+    def __call__(self) -> None:
+        pass
+
+
+class _WholeReset(_StandIn):
+    """Initialising a layer, as a lazy one does itself, includes its statistics."""
+
+    method = "reset_parameters"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer = self.layer()
+        kept = vars(layer).pop(_KeptStatistics.method)
+        try:
+            return type(layer).reset_parameters(layer, *args, **kwargs)
+        finally:
+            vars(layer)[kept.method] = kept
+
+
+class _HeldTrain(_StandIn):
+    """Remembers which mode to go back to.
 
     A forward hook could do the same, but compiled models ignore hooks that are added later.
     """
 
+    method = "train"
+
     def __init__(self, layer: nn.Module, parent: nn.Module | None) -> None:
-        self._layer: Any = weakref.ref(layer)  # The layer holds this.
+        super().__init__(layer)
         self.parent = (lambda: None) if parent is None else weakref.ref(parent)
+        self.displaced: dict[str, Tensor] = {}  # See `_undo_clearing`.
         self._note(layer.training)
 
     def __call__(self, mode: bool = True) -> Any:
         self._note(mode)
-        return type(self._layer()).train(self._layer(), False)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the model has no manager to release it, so it gets the ordinary method.
-        return partial, (type(self._layer()).train, self._layer())
+        return type(self.layer()).train(self.layer(), False)
 
     def mode(self) -> bool:
         parent = self.parent() if self._follows_parent else None
@@ -68,7 +105,7 @@ class Holds:
 
     def hold(self, layers: Layers) -> None:
         for layer, parent in layers.items():
-            self._holds[layer] = vars(layer)["train"] = _hold_on(layer) or _HeldTrain(layer, parent)
+            self._holds[layer] = _hold_on(layer) or _put_hold_on(layer, parent)
             self._index(layer)
         for layer in layers:
             type(layer).train(layer, False)
@@ -79,7 +116,8 @@ class Holds:
             self._holds.pop(layer, None)
             if hold := _hold_on(layer):
                 modes[layer] = hold.mode()
-                del vars(layer)["train"]
+                for kind in _HeldTrain, _KeptStatistics, _WholeReset:
+                    vars(layer).pop(kind.method, None)
         for layer, mode in modes.items():
             layer.train(mode)
 
@@ -116,6 +154,39 @@ class Holds:
             keys = self._firsts[id(parent)]
         for key in keys:
             self._owners.setdefault(key, set()).add(weakref.ref(layer))
+
+
+def _put_hold_on(layer: nn.Module, parent: nn.Module | None) -> _HeldTrain:
+    _watch_assignments()
+    hold = _HeldTrain(layer, parent)
+    vars(layer).update({s.method: s for s in (hold, _KeptStatistics(layer), _WholeReset(layer))})
+    return hold
+
+
+@cache
+def _watch_assignments() -> None:
+    register_module_buffer_registration_hook(_undo_clearing)
+
+
+def _undo_clearing(layer: nn.Module, name: str, new: Tensor | None) -> None:
+    """Lightning's weight averaging assigns zeros and ones, and then ends with `count *= 0`.
+
+    Only that last step, which assigns the count to itself, tells it from loading other values.
+    """
+    if name not in (_MEAN, _VARIANCE, _COUNT) or (hold := _hold_on(layer)) is None:
+        return
+    old, count = getattr(layer, name, None), getattr(layer, _COUNT, None)
+    if hold.layer() is not layer or old is None or new is None or count is None:
+        return
+    if name != _COUNT:
+        hold.displaced |= {name: old, _COUNT: count.clone()}
+        return
+    before, hold.displaced = hold.displaced, {}
+    mean, variance = getattr(layer, _MEAN), getattr(layer, _VARIANCE)
+    if new is old and len(before) == 3 and not (count or mean.any() or (variance != 1).any()):
+        for key, values in before.items():
+            if (cleared := getattr(layer, key)).shape == values.shape:
+                cleared.copy_(values)
 
 
 def _hold_on(layer: nn.Module) -> _HeldTrain | None:

@@ -4,19 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import LearningRateFinder
-from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from optimgr._distributed.ddp.replica import Replica
 from optimgr._errors import ConflictError
 from optimgr._manager import OptimizerManager
-from optimgr.lightning import _metrics, _modes, _takeover
-from optimgr.lightning._plan import Plan
+from optimgr._plans.plan import Plan
+from optimgr._plans.rehearsal import rehearse
+from optimgr.lightning import _clocks, _metrics, _modes, _schedulers, _takeover
+from optimgr.lightning._packages import Callback, LightningModule, Trainer, callbacks
 from optimgr.lightning._plateaus import Plateaus
-from optimgr.lightning._rehearsal import rehearse
 from optimgr.lightning._takeover import Takeover
 
 
@@ -93,14 +91,14 @@ class OptimizerManagerCallback(Callback):
         self._remove_shape_hook()
         self._takeover = Takeover.begin(trainer, pl_module, self._options)
         # The finder trains within this hook, with all other callbacks switched off.
-        finds_rate = any(isinstance(c, LearningRateFinder) for c in trainer.callbacks)  # type: ignore[attr-defined]
-        if finds_rate and trainer.ckpt_path is None:
-            rehearse(self._plan.pending, self.managers, trainer)
+        if callbacks(trainer, "LearningRateFinder") and trainer.ckpt_path is None:
+            self._rehearse(trainer)
             self._run_what_is_due(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._mend_modes()
-        rehearse(self._plan.pending, self.managers, trainer)
+        _schedulers.keep_averaging_rates(trainer)
+        self._rehearse(trainer)
         self._changed_since_log = True
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -112,7 +110,9 @@ class OptimizerManagerCallback(Callback):
     # Training
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._run_what_is_due(trainer)
+        # A new group must join the scheduler that the uninterrupted run had by now.
+        if not _schedulers.awaiting_theirs(trainer):
+            self._run_what_is_due(trainer)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -161,18 +161,15 @@ class OptimizerManagerCallback(Callback):
 
     # Shared by several hooks
 
+    def _rehearse(self, trainer: Trainer) -> None:
+        now, length = _clocks.now(trainer), _clocks.steps_per_epoch(trainer)
+        rehearse(self._plan.pending, self.managers, now, length)
+
     def _run_what_is_due(self, trainer: Trainer) -> None:
         self._plateaus.catch_up(trainer)  # First: it belongs to the epoch before.
-        for entry in self._plan.due(trainer):
-            before = self._managed()
-            self._plan.run(entry, self.managers)
-            # Nobody cleared the gradients of a newcomer, so they are the sum of all batches so far.
-            for tensor in self._managed() - before:
-                tensor.grad = None
-            self._changed_since_log = True
-
-    def _managed(self) -> set[Tensor]:
-        return {p for manager in self.managers for group in manager.groups for p in group.params}
+        if self._takeover is not None:
+            self._takeover.follow_schedulers(trainer)
+        self._changed_since_log |= self._plan.run_what_is_due(_clocks.now(trainer), self.managers)
 
     def _mend_modes(self) -> None:
         if self._held_before_validation is not None:

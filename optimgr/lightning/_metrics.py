@@ -1,10 +1,10 @@
-"""What the callback logs."""
+"""When and where the callback logs."""
 
 from collections.abc import Sequence
 
-from lightning.pytorch import Trainer
-
 from optimgr._manager import OptimizerManager
+from optimgr._plans.metrics import measure
+from optimgr.lightning._packages import Trainer
 
 
 def is_due(trainer: Trainer, *, changed: bool) -> bool:
@@ -18,19 +18,6 @@ def log(trainer: Trainer, managers: Sequence[OptimizerManager]) -> None:
     """Straight to the loggers, as `LightningModule.log` would round the counts to float32."""
     if not (trainer.loggers and managers):
         return
-    metrics = {
-        f"optimgr/{name}" if len(managers) == 1 else f"optimgr/{position}/{name}": value
-        for position, manager in enumerate(managers)
-        for name, value in _measure(manager).items()
-    }
+    metrics = measure(managers)
     for logger in trainer.loggers:
         logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
-
-
-def _measure(manager: OptimizerManager) -> dict[str, float]:
-    tensors = [tensor for group in manager.param_groups for tensor in group["params"]]
-    return {
-        "trainable_params": sum(p.numel() for p in tensors if p.requires_grad),
-        "frozen_params": sum(p.numel() for p in tensors if not p.requires_grad),
-        "state_bytes": manager.stats().live_bytes,
-    }

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from torch import nn
 
 from optimgr._manager import OptimizerManager
+from optimgr._plans import insides
 
 Held = dict[nn.Module, nn.Module | None]
 
 
 def held_layers(managers: Iterable[OptimizerManager]) -> Held:
     """Each held layer with its parent."""
-    return {layer: up for each in managers for layer, up in each._table.holds.layers().items()}
+    return {layer: up for each in managers for layer, up in insides.held_layers(each).items()}
 
 
 def mend(before: Held, after: Held) -> None:

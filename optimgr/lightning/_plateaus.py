@@ -1,8 +1,10 @@
 """Making up for the step of plateau schedulers that Lightning leaves out on a resume."""
 
+from typing import Any
+
 import attrs
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.types import LRSchedulerConfig
+
+from optimgr.lightning._packages import Trainer
 
 
 @attrs.define
@@ -38,7 +40,7 @@ class Plateaus:
                 trainer.lightning_module.lr_scheduler_step(config.scheduler, metric)
 
 
-def _configs(trainer: Trainer) -> list[LRSchedulerConfig]:
+def _configs(trainer: Trainer) -> list[Any]:
     if not trainer.lightning_module.automatic_optimization:
         return []
     configs = trainer.lr_scheduler_configs

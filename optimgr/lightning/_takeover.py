@@ -5,38 +5,41 @@ from functools import partial
 from typing import Any
 
 import attrs
-from lightning.pytorch import LightningModule, Trainer, strategies
-from lightning.pytorch.core.optimizer import _MockOptimizer
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from optimgr._checkpoint.shapes import match_shapes
 from optimgr._distributed.ddp.replica import Replica
-from optimgr._distributed.ranks import engine_for
 from optimgr._errors import ConflictError
 from optimgr._manager import OptimizerManager
+from optimgr._plans import flags, insides
+from optimgr._plans.schedulers import Schedulers
+from optimgr.lightning import _schedulers
+from optimgr.lightning._packages import LightningModule, Trainer, classes
 
-_PLAIN_LOAD = strategies.Strategy.load_optimizer_state_dict
+_LOAD = "load_optimizer_state_dict"
 _XLA = "compiles the step into a graph of fixed parameters"
 
 # The first match counts, so subclasses come before their bases.
-_OBSTACLES: tuple[tuple[type[strategies.Strategy], str | None], ...] = (
-    (strategies.DeepSpeedStrategy, "replaces the optimizer with an engine that owns its state"),
-    (strategies.FSDPStrategy, "flattens and shards the parameters"),
-    (strategies.ModelParallelStrategy, "shards the parameters"),
-    (strategies.XLAStrategy, _XLA),
-    (strategies.SingleDeviceXLAStrategy, _XLA),
-    (strategies.DDPStrategy, None),
-    (strategies.ParallelStrategy, "trains in several processes, which would drift apart"),
-    (strategies.SingleDeviceStrategy, None),
-    (strategies.Strategy, "treats optimizers in a way that is unknown here"),
+_OBSTACLES: tuple[tuple[str, str | None], ...] = (
+    ("DeepSpeedStrategy", "replaces the optimizer with an engine that owns its state"),
+    ("FSDPStrategy", "flattens and shards the parameters"),
+    ("ModelParallelStrategy", "shards the parameters"),
+    ("XLAStrategy", _XLA),
+    ("SingleDeviceXLAStrategy", _XLA),
+    ("DDPStrategy", None),
+    ("ParallelStrategy", "trains in several processes, which would drift apart"),
+    ("SingleDeviceStrategy", None),
+    ("Strategy", "treats optimizers in a way that is unknown here"),
 )
 
 
-def check_served(strategy: strategies.Strategy) -> None:
-    if obstacle := next(why for kind, why in _OBSTACLES if isinstance(strategy, kind)):
+def check_served(strategy: object) -> None:
+    fitting = (
+        why for kind, why in _OBSTACLES if isinstance(strategy, classes(f"strategies.{kind}"))
+    )
+    if obstacle := next(fitting):
         raise ConflictError(
             f"OptimizerManagerCallback cannot serve {type(strategy).__name__}, which {obstacle}. "
             "Use strategy='ddp', or train on one device with strategy='auto' and devices=1."
@@ -49,52 +52,67 @@ class _StandIn(OptimizerManager):
     @property
     def optimizer(self) -> Optimizer:
         """Where `LearningRateMonitor` looks, to name the rates and to see each optimizer once."""
-        return self._table.optimizer
+        return insides.optimizers(self)[0]
 
     def __getattr__(self, name: str) -> Any:
         """Methods of the optimizer's own, such as `eval()` of a schedule-free one."""
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._table.optimizer, name)
+        return getattr(self.optimizer, name)
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, slots=False)  # A pickle of 0.1.0 lacks the last field.
 class Takeover:
     """The managers of one fit, and what they did to the module."""
 
     module: LightningModule
     managers: tuple[OptimizerManager, ...]
     _wrapper: nn.Module | None  # What the strategy trains: the module, or DDP around it.
-    _flags: dict[Tensor, bool]  # The first `requires_grad`; after `finish`, only where it changed.
+    _flags: flags.Flags
+    _schedulers: list[Schedulers]
 
     @classmethod
     def begin(cls, trainer: Trainer, module: LightningModule, options: Any) -> "Takeover":
-        real = [each for each in trainer.optimizers if not isinstance(each, _MockOptimizer)]
+        strategy, mocks = trainer.strategy, classes("core.optimizer._MockOptimizer")
+        real = [each for each in trainer.optimizers if not isinstance(each, mocks)]
         if managers := tuple(_manage(optimizer, trainer, module, options) for optimizer in real):
             # Only assigning the whole list renews the proxies that Lightning steps.
-            trainer.strategy.optimizers = list(managers)
-        if type(trainer.strategy).load_optimizer_state_dict is _PLAIN_LOAD and managers:
-            vars(trainer.strategy)[_PLAIN_LOAD.__name__] = partial(_load, managers)
-        flags: dict[Tensor, bool] = {p: p.requires_grad for p in module.parameters()}
-        return cls(module, managers, trainer.strategy.model, flags)
+            strategy.optimizers = list(managers)
+        plain = [getattr(each, _LOAD) for each in classes("strategies.Strategy")]
+        if getattr(type(strategy), _LOAD) in plain and managers:
+            vars(strategy)[_LOAD] = partial(_load, managers)
+        self = cls(
+            module, managers, strategy.model, flags.of(module), list(map(Schedulers, managers))
+        )
+        self.follow_schedulers(trainer)
+        return self
+
+    def follow_schedulers(self, trainer: Trainer) -> None:
+        """Attach those that the trainer has now, and go on doing so."""
+        for each in self._schedulers:
+            if not insides.is_unwrapped(each.manager):
+                each.follow(_schedulers.of(each.manager, trainer))
+        if not isinstance(configs := trainer.lr_scheduler_configs, _schedulers.WatchedConfigs):
+            report = partial(self.follow_schedulers, trainer)
+            trainer.strategy.lr_scheduler_configs = _schedulers.WatchedConfigs(configs, report)
 
     def finish(self, trainer: Trainer) -> None:
-        """Tell the fit's changes from those that the user makes afterwards."""
-        vars(trainer.strategy).pop(_PLAIN_LOAD.__name__, None)
-        self._flags = {p: flag for p, flag in self._flags.items() if p.requires_grad != flag}
+        """Take what was put on the trainer off it."""
+        vars(trainer.strategy).pop(_LOAD, None)
+        trainer.strategy.lr_scheduler_configs = list(trainer.lr_scheduler_configs)
+        self._flags = flags.changed(self._flags)
         if isinstance(self._wrapper, DistributedDataParallel):  # Lightning has discarded it.
             Replica.of(self._wrapper).retire()
             for manager in self.managers:
-                manager._ranks.go_alone()
+                insides.go_alone(manager)
         self._wrapper = None
 
     def undo(self) -> None:
         """Give the module back frozen as it came, for `configure_optimizers` to see again."""
         for manager in self.managers:
-            if isinstance(manager, _StandIn) and not manager._table.is_closed:
+            if isinstance(manager, _StandIn) and not insides.is_unwrapped(manager):
                 manager.unwrap(force=True)
-        for tensor, flag in self._flags.items():
-            tensor.requires_grad_(flag)
+        flags.restore(self._flags)
 
 
 def _load(managers: tuple[OptimizerManager, ...], checkpoint: Mapping[str, Any]) -> None:
@@ -115,11 +133,8 @@ def _manage(
         )
     else:
         manager = optimizer
-    if manager._ranks.engine is None:  # The module knows nothing of the wrapper around it.
-        manager._ranks.run_on(engine_for(manager._table, trainer.strategy.model))
-    for config in trainer.lr_scheduler_configs:
-        if isinstance(config.scheduler, LRScheduler) and config.scheduler.optimizer is optimizer:
-            manager.attach(config.scheduler)
+    if not insides.has_engine(manager):
+        insides.run_under(manager, trainer.strategy.model)
     return manager
 
 

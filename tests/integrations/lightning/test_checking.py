@@ -32,7 +32,7 @@ LATE = {"epoch": 1, "move": "neck", "group": "late", "lr": 0.1}
         ({"epoch": 1, "freeze": "neck", "hold_stat": False}, "Did you mean 'hold_stats'"),
         ({"epoch": 1, "freeze": "neck", "hold_stats": "false"}, "true or false"),
         ({"epoch": 1, "thaw": "neck", "target": "head"}, "no keyword 'target'"),
-        ({"epoch": 1, "thaw": "neck", "optimizer": "first"}, "whole number"),
+        ({"epoch": 1, "thaw": "neck", "optimizer": -1}, "whole number"),
     ],
 )
 def test_a_malformed_entry_is_refused_by_the_constructor(entry, message):

@@ -147,7 +147,7 @@ def test_strategies_that_cannot_be_served_are_refused_by_name(kind, monkeypatch)
 def test_lightning_is_imported_only_on_request_and_its_absence_names_the_extra():
     script = (
         "import sys, optimgr; assert 'lightning' not in sys.modules;"
-        "sys.modules['lightning'] = None; import optimgr.lightning"
+        "sys.modules.update(lightning=None, pytorch_lightning=None); import optimgr.lightning"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "pip install 'optimgr[lightning]'" in result.stderr

@@ -5,13 +5,10 @@ that a verb writes to, and run none of the user's code: a model or an optimizer 
 may be too large to copy, or reach back to the original.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
@@ -19,16 +16,27 @@ from optimgr._errors import OptimgrError
 from optimgr._manager import OptimizerManager
 from optimgr._native.modules import bare_module, children, own_parameters, peel
 from optimgr._optimizers.known import register_optimizer
+from optimgr._plans import insides
+from optimgr._plans.entries import CLOCKS, Entry
+from optimgr._plans.plan import Now
 from optimgr._table import ParamTable, options as opts
-from optimgr.lightning._entries import CLOCKS, Entry
-from optimgr.lightning._plan import clocks_of
 
 
-def rehearse(entries: list[Entry], managers: Sequence[OptimizerManager], trainer: Trainer) -> None:
-    """Raise what `entries` would raise when they fall due. Nothing real changes."""
+def rehearse(
+    entries: list[Entry],
+    managers: Sequence[OptimizerManager],
+    now: Now,
+    steps_per_epoch: int | None,
+    build: Callable[..., OptimizerManager] = OptimizerManager,
+) -> None:
+    """Raise what `entries` would raise when they fall due. Nothing real changes.
+
+    `build` makes the blank managers, where the real ones have verbs of their own.
+    """
     if not entries:
         return
-    copies, queues = list(map(_Copier().manager, managers)), _queues(entries, trainer)
+    copies = list(map(_Copier(build).manager, managers))
+    queues = _queues(entries, now, steps_per_epoch)
     while queues := sorted(filter(None, queues), key=lambda queue: queue[0].position):
         _advance_one(queues, copies)
 
@@ -47,33 +55,21 @@ def _advance_one(queues: list[list[Entry]], managers: Sequence[OptimizerManager]
     raise refusals[0]
 
 
-def _queues(entries: Sequence[Entry], trainer: Trainer) -> list[list[Entry]]:
+def _queues(entries: Sequence[Entry], now: Now, length: int | None) -> list[list[Entry]]:
     """Entries in running order: one queue, or one per clock if the clocks cannot be compared."""
-    now, length = clocks_of(trainer), _steps_per_epoch(trainer)
-    if length is None:
+    # A run that is resumed with another batch size has had epochs of another length.
+    if length is None or not 0 <= now["step"] - now["epoch"] * length <= length:
         ordered = sorted(entries, key=lambda entry: max(entry.time, now[entry.clock]))
         return [[entry for entry in ordered if entry.clock == clock] for clock in CLOCKS]
     steps = {"epoch": length, "step": 1}
     return [sorted(entries, key=lambda entry: max(entry.time * steps[entry.clock], now["step"]))]
 
 
-def _steps_per_epoch(trainer: Trainer) -> int | None:
-    if (
-        not trainer.lightning_module.automatic_optimization
-        or trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-        or not 0 < trainer.num_training_batches < math.inf
-        or any(isinstance(c, GradientAccumulationScheduler) for c in trainer.callbacks)  # type: ignore[attr-defined]
-    ):
-        return None
-    length = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-    # A run that is resumed with another batch size has had epochs of another length.
-    return length if 0 <= trainer.global_step - trainer.current_epoch * length <= length else None
-
-
 class _Copier:
     """Copies each tensor and module once, so that what is shared stays shared."""
 
-    def __init__(self) -> None:
+    def __init__(self, build: Callable[..., OptimizerManager]) -> None:
+        self._build = build
         self._tensors: dict[Tensor, nn.Parameter] = {}
         self._modules: dict[nn.Module, nn.Module] = {}
 
@@ -81,8 +77,8 @@ class _Copier:
         source.stats()  # Which catches up with edits by hand.
         table = source._table
         model = None if table.model is None else self._module(table.model)
-        manager = OptimizerManager(self._optimizer(table), model, backend="torch")
-        manager._ranks.go_alone()  # It never trains.
+        manager = self._build(self._optimizer(table), model, backend="torch")
+        insides.go_alone(manager)  # It never trains.
         copy = manager._table
         copy.groups.labels_issued = table.groups.labels_issued
         for record, twin in zip(table.groups.records, copy.groups.records, strict=True):

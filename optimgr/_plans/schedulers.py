@@ -1,0 +1,34 @@
+"""Keeping attached exactly the schedulers that a trainer steps, as it swaps one for another."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+
+from optimgr._errors import InvalidTypeError, OptimgrError, warn
+from optimgr._manager import OptimizerManager
+from optimgr._plans import insides
+
+
+@attrs.define(eq=False)
+class Schedulers:
+    manager: OptimizerManager
+    _known: list[Any] = attrs.Factory(list)
+
+    def follow(self, stepped: Iterable[Any]) -> None:
+        """One that cannot be attached goes on as it would without a manager."""
+        before, self._known = self._known, list(stepped)
+        for scheduler in before:
+            if not any(scheduler is each for each in self._known):
+                insides.detach(self.manager, scheduler)
+        for scheduler in self._known:
+            if not any(scheduler is each for each in before):
+                self._attach(scheduler)
+
+    def _attach(self, scheduler: Any) -> None:
+        try:
+            self.manager.attach(scheduler)
+        except InvalidTypeError:
+            pass  # It shows nothing that could be kept aligned.
+        except OptimgrError as refusal:
+            warn(f"{type(scheduler).__name__} will not follow groups that come and go. {refusal}")
