@@ -65,4 +65,7 @@ def detach(manager: OptimizerManager, scheduler: object) -> None:
     schedules._attached = [held for held in schedules._attached if held() is not scheduler]
     staying = family(schedules.roots)
     schedules._lists = [column for column in schedules._lists if column.scheduler in staying]
+    for share in filter(None, [*schedules._originals.values(), schedules._retired]):
+        for column in share.entries.keys() - set(schedules._lists):
+            del share.entries[column]
     manager._keep_schedulers()

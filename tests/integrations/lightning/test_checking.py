@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import yaml
 
 from optimgr import OptimgrError
 from optimgr.lightning import OptimizerManagerCallback
@@ -33,6 +34,21 @@ LATE = {"epoch": 1, "move": "neck", "group": "late", "lr": 0.1}
         ({"epoch": 1, "freeze": "neck", "hold_stats": "false"}, "true or false"),
         ({"epoch": 1, "thaw": "neck", "target": "head"}, "no keyword 'target'"),
         ({"epoch": 1, "thaw": "neck", "optimizer": -1}, "whole number"),
+        ({"epoch": 1, "thaw": "neck", "optimizer": True}, "whole number"),
+        ({"epoch": 1, "thaw": "neck", "group": True}, "a name or a position"),
+        *(
+            ({"epoch": 1, "thaw": "neck", **yaml.safe_load(typed)}, "must be a finite number")
+            for typed in (
+                *(
+                    f"lr: {value}"
+                    for value in (".inf", "-.inf", ".NaN", "inf", "Infinity", "1e999")
+                ),
+                "betas: [0.9, .nan]",
+                "betas: [nan, 0.9]",
+                "warmup: .inf",
+            )
+        ),
+        ({"epoch": 1, "thaw": "neck", "lr": torch.tensor(torch.inf)}, "must be a finite number"),
     ],
 )
 def test_a_malformed_entry_is_refused_by_the_constructor(entry, message):
@@ -63,6 +79,10 @@ def assert_refused_before_the_first_batch(module, plan, message):
         ({"epoch": 50, "thaw": "head", "weight_decy": 0.0}, "Did you mean 'weight_decay'"),
         ({"epoch": 50, "thaw": "head", "lr": -1}, "at least 0"),
         ({"epoch": 50, "thaw": "head", "lr": "1,5e-4"}, "must be a number"),
+        ({"epoch": 50, "thaw": "head", "lr": True}, "'lr' must be a number, not True"),
+        ({"epoch": 50, "thaw": "head", "betas": [False, 0.9]}, "'betas' must be a number"),
+        ({"epoch": 50, "thaw": "head", "betas": [0.9, "high"]}, "'betas' must be a number"),
+        ({"epoch": 50, "freeze": "head", "optimizer": "first"}, "Leave 'optimizer' out"),
         ({"epoch": 50, "thaw": "head", "betas": [0.9, 1.5]}, "AdamW refuses"),
         ({"epoch": 50, "freeze": "head", "state": "ofload"}, "Did you mean 'offload'"),
         ({"epoch": 50, "freeze": "group:lat"}, "Did you mean 'late'"),
@@ -82,6 +102,7 @@ def test_an_entry_that_would_be_refused_later_is_refused_at_once(entry, message)
 
 def test_several_optimizers_need_telling_apart():
     assert_refused_before_the_first_batch(TwoOptimizers(), [LATE], "Say which")
+    assert_refused_before_the_first_batch(TwoOptimizers(), [LATE | {"optimizer": "a"}], "position")
     assert_refused_before_the_first_batch(TwoOptimizers(), [LATE | {"optimizer": 1}], "not managed")
 
 

@@ -127,7 +127,7 @@ def test_parts_are_clipped_and_cleared():
 
 def test_steps_that_overflow_under_a_scaler_are_skipped():
     def run(plan):
-        trainer = make_trainer(llama())
+        trainer = make_trainer(llama(), optim="adamw_torch")
         accelerator = trainer.accelerator
         accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=1e-30)
         accelerator.unscale_gradients = lambda: accelerator.scaler.unscale_(
@@ -155,7 +155,10 @@ def test_counts_are_logged_at_the_interval_and_after_each_change():
     history = planned(model, plan, Reporter(), logging_steps=5).state.log_history[:-1]
     assert seen == {1: size, 2: 0, 5: 0}
     assert [each["optimgr/trainable_params"] for each in history] == [total - size, total, total]
-    assert [each["optimgr/state_bytes"] // 8 for each in history] >= [total - size, total, total]
+    assert [each["optimgr/state_bytes"] for each in history] == [
+        8 * (total - size),
+        *[8 * total] * 2,
+    ]
 
 
 def test_epochs_are_counted_where_the_data_have_no_length():
@@ -170,7 +173,10 @@ def test_epochs_are_counted_where_the_data_have_no_length():
 
 
 def test_a_further_train_keeps_the_optimizer_and_starts_the_plan_over():
-    plan = [{"step": 0, "freeze": LOW}, *PLAN]
+    plan = [
+        {"step": 0, "freeze": LOW},
+        *(entry | {"group": None} if "group" in entry else entry for entry in PLAN),
+    ]
     ours, theirs = planned(llama(), plan), by_hand(llama())
     theirs.model.model.norm.requires_grad_(True)
     ours.optimizer.optimizer.thaw("model.norm")
