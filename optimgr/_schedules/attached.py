@@ -10,12 +10,22 @@ from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
 from torch.optim.swa_utils import SWALR
 
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError, warn
-from optimgr._schedules import lists
-from optimgr._schedules.joining import follow, join, steps_taken
-from optimgr._schedules.lists import Column, Group, Kind, Rate, Share, family, options_of, unshared
+from optimgr._schedules import discovery, foreign, lists
+from optimgr._schedules.joining import follow, in_charge, join
+from optimgr._schedules.lists import (
+    Column,
+    Group,
+    Kind,
+    Rate,
+    Scheduler,
+    Share,
+    family,
+    options_of,
+    unshared,
+)
 
-_WRITERS: dict[str, tuple[type[LRScheduler], ...]] = {
-    "initial_lr": (LRScheduler,),
+_WRITERS: dict[str, tuple[type, ...]] = {
+    "initial_lr": (object,),
     "max_lr": (OneCycleLR,),
     "max_momentum": (OneCycleLR, CyclicLR),
     "swa_lr": (SWALR,),
@@ -34,7 +44,7 @@ class Schedules:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer: Any = weakref.ref(optimizer)
         self.among = [self]  # Those of all the optimizers that its manager has.
-        self._attached: list[weakref.ref[LRScheduler]] = []
+        self._attached: list[weakref.ref[Scheduler]] = []
         self._lists: list[Column] = []
         self._lineage = list(range(len(optimizer.param_groups)))
         self._originals: dict[int, Share] = {}
@@ -42,7 +52,7 @@ class Schedules:
         self._retired_at: list[int] | None = None
         self._warned = False
 
-    def _attaching(self, root: LRScheduler, *, spanning: bool) -> Callable[[], None]:
+    def _attaching(self, root: Scheduler, *, spanning: bool) -> Callable[[], None]:
         """Check, and return what attaches it. One that is `spanning` schedules all `among`."""
         if root in (known := family(self.roots)):
             return lambda: None
@@ -53,9 +63,9 @@ class Schedules:
             )
         members, total = family([root]), count + (sum(self._around()) if spanning else 0)
         new = [each for each in members if each not in known]
-        columns = [column for each in new for column in lists.columns_of(each, total)]
+        columns = [column for each in new for column in discovery.columns_of(each, total)]
         for column in columns:
-            if len(column.read()) != total:
+            if len(column.read()) != total and column.kind is not Kind.PASSING:
                 raise ConflictError(
                     f"{type(column.scheduler).__name__}.{column.name} has {len(column.read())} "
                     f"entries for {total} groups: the groups changed after it was built. Attach "
@@ -171,10 +181,13 @@ class Schedules:
         """Fit the lists to groups that were just loaded. The arguments were saved with them.
 
         Numbers are only stand-ins until the schedulers' own state is loaded. A list of the right
-        length is left alone, since that state may be in it already.
+        length is left alone, since that state may be in it already, unless the groups show that it
+        is not: some third parties save no list.
         """
         groups = self._groups
         lineage = [*lineage, *[0] * len(groups)][: len(groups)]
+        outdated = [column.scheduler for column in self._columns if self._is_outdated(column)]
+        inherited: list[Share] = []
         for column in self._columns:
             entries = column.read()
             if column.kind is Kind.FUNCTION:
@@ -185,11 +198,9 @@ class Schedules:
                     else self._original(ancestor).entries[column]
                     for position, ancestor in enumerate(lineage)
                 )
-            elif len(entries) != len(groups):
-                column.write(
-                    _inherited(column, self._original(ancestor), group)
-                    for ancestor, group in zip(lineage, groups, strict=True)
-                )
+            elif len(entries) != len(groups) or any(column.scheduler is s for s in outdated):
+                inherited = inherited or list(map(_inherited, map(self._original, lineage), groups))
+                column.write(unshared(share.entries[column]) for share in inherited)
         self._lineage, self._retired_at = lineage, None
         if last_removed is not None and len(last_removed["entries"]) == len(self._columns):
             ancestor = last_removed["ancestor"]
@@ -235,7 +246,7 @@ class Schedules:
         self._warned = fields["warned"]
 
     @property
-    def roots(self) -> list[LRScheduler]:
+    def roots(self) -> list[Scheduler]:
         """The outermost schedulers, in the order in which they were attached."""
         return [root for held in self._attached if (root := held()) is not None]
 
@@ -247,6 +258,13 @@ class Schedules:
     def _groups(self) -> list[Group]:
         return cast("list[Group]", self._optimizer().param_groups)
 
+    def _is_outdated(self, column: Column) -> bool:
+        """Whether it lists bases that used to be the groups' `initial_lr`, and no longer are."""
+        if column.kind is not Kind.BASE or any(map(lists.has_lost_base, self._groups)):
+            return False
+        first, marks = self._original(0), [group.get("initial_lr") for group in self._groups]
+        return first.entries[column] == first.options.get("initial_lr") and marks != column.read()
+
     def _share_at(self, position: int) -> Share:
         return self._share_of(self._groups[position], position, self._columns)
 
@@ -254,6 +272,7 @@ class Schedules:
         """A share with its entries in `columns` as they are now, and the rest as its ancestor's."""
         ancestor = self._lineage[position] if position < len(self._lineage) else 0
         entries = dict(self._original(ancestor).entries) if self._originals else {}
+        entries |= {c: None for c in columns if c.kind is Kind.PASSING}
         entries |= {c: c.read()[position] for c in columns if position < len(c.read())}
         return Share(ancestor, self._options(group), entries)
 
@@ -280,7 +299,7 @@ class Schedules:
         self._retired, self._retired_at = share, self._position()
 
     def _position(self) -> list[int]:
-        return [steps_taken(root) for root in self.roots]
+        return [foreign.progress(root) for root in self.roots]
 
     def _join(self, group: Group, candidates: Iterable[Share], given: dict[Column, Any]) -> Share:
         template, up_to_date = self._template(candidates)
@@ -303,10 +322,13 @@ class Schedules:
 
     def _with_base(self, share: Share) -> Share:
         """ReduceLROnPlateau records no base, but an original's `lr` is still the starting one."""
-        return self._original(share.ancestor) if share.base is None and self._originals else share
+        if share.base is not None or not self._originals or any(map(in_charge, self.roots)):
+            return share
+        return self._original(share.ancestor)
 
     def _warn_of_strangers(self, groups: Sequence[Group]) -> None:
         attached = [c.scheduler for c in self._columns if c.name == "base_lrs"]
+        attached += [root for root in self.roots if not isinstance(root, LRScheduler)]
         for key, writers in _WRITERS.items():
             known = self._warned or any(isinstance(scheduler, writers) for scheduler in attached)
             if not (known or key in self._optimizer().defaults) and any(key in g for g in groups):
@@ -320,12 +342,7 @@ class Schedules:
 
 def attach(scheduler: object, among: Sequence[Schedules], manager: object) -> None:
     """Keep `scheduler`, and those nested in it, aligned with the optimizers that it schedules."""
-    found = (each for each in lists.layers(scheduler, "scheduler") if isinstance(each, LRScheduler))
-    if (root := next(found, None)) is None:
-        raise InvalidTypeError(
-            f"{type(scheduler).__name__} is not a scheduler. Pass an instance of "
-            "torch.optim.lr_scheduler.LRScheduler."
-        )
+    root = _unwrapped(scheduler)
     scheduled = set(map(id, lists.layers(getattr(root, "optimizer", None), "optimizer")))
 
     def is_scheduled(owner: object) -> bool:
@@ -340,10 +357,32 @@ def attach(scheduler: object, among: Sequence[Schedules], manager: object) -> No
         commit()
 
 
-def _inherited(column: Column, original: Share, group: Group) -> Any:
-    """The entry that `group` got from `original`, as far as its marks tell."""
-    if column.kind is Kind.PRESENT:
-        return unshared(group["lr"])
+def _unwrapped(scheduler: object) -> Scheduler:
+    """What is inside any wrappers, such as accelerate's, that keep no list of their own."""
+    found = list(filter(lists.is_scheduler, lists.layers(scheduler, "scheduler")))
+    if not found:
+        raise InvalidTypeError(
+            f"{type(scheduler).__name__} is not a scheduler. Pass an instance of "
+            "torch.optim.lr_scheduler.LRScheduler, or of a class that has `optimizer` and `step` "
+            "and is no optimizer and holds no module."
+        )
+    *outer, root = found
+    for each in outer[::-1]:
+        if isinstance(each, LRScheduler) or discovery.columns_of(each, len(each.optimizer.param_groups)):
+            root = each
+    if (field := getattr(root, "param_group_field", "lr")) != "lr":
+        raise InvalidValueError(
+            f"This {type(root).__name__} schedules {field!r}, and a new group can only join a "
+            "schedule of 'lr'. Leave it unattached, and build it again after changing groups."
+        )
+    return root
+
+
+def _inherited(original: Share, group: Group) -> Share:
+    """The share that `group` got from `original`, as far as its marks tell."""
+    share = original
     if "initial_lr" in group and "initial_lr" in original.options:
-        original = original.rescaled(original.options["initial_lr"], group["initial_lr"])
-    return unshared(original.entries[column])
+        old, new = original.options["initial_lr"], group["initial_lr"]
+        share = discovery.with_built_entries(original, original.rescaled(old, new), old, new, group)
+    present = {c: group["lr"] for c in share.entries if c.kind in (Kind.PRESENT, Kind.PASSING)}
+    return Share(share.ancestor, share.options, share.entries | present)

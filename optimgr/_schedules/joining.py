@@ -6,27 +6,34 @@ side by side. A rehearsal that arrives at the template's real rate is believed f
 """
 
 import contextlib
-import copy
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, SequentialLR
+from torch.optim.swa_utils import SWALR
 
 from optimgr._native import optimizers
-from optimgr._schedules.lists import Group, Kind, Share, family, options_of, shaped_like, unshared
+from optimgr._schedules import annealing, discovery, foreign
+from optimgr._schedules.lists import (
+    Group,
+    Kind,
+    Scheduler,
+    Share,
+    family,
+    options_of,
+    shaped_like,
+    unshared,
+)
+from optimgr._schedules.rehearsal import Rehearsal, Roots, explains
 
 # CyclicLR reads these lists, and only writes the marks of the same meaning.
 _MARK_OF_LIST = {"base_momentums": "base_momentum", "max_momentums": "max_momentum"}
-Roots = Sequence[LRScheduler]  # The outermost ones, in the order in which they were attached.
 
 
-def follow(roots: Sequence[LRScheduler], group: Group, leader: Share) -> Share:
+def follow(roots: Roots, group: Group, leader: Share) -> Share:
     """Make `group` continue exactly the present rate and schedule of `leader`."""
     if "lr" in leader.options:
         group["lr"] = unshared(leader.options["lr"])
@@ -37,7 +44,7 @@ def follow(roots: Sequence[LRScheduler], group: Group, leader: Share) -> Share:
 
 
 def join(
-    roots: Sequence[LRScheduler], group: Group, template: Share, up_to_date: bool, given: Any
+    roots: Roots, group: Group, template: Share, up_to_date: bool, given: Any
 ) -> Share:
     """Put `group` where it would be, had it been there from the start. Its marks are kept.
 
@@ -45,23 +52,26 @@ def join(
     entries that the user has `given` it. Without schedulers it gets marks and keeps its rate.
     """
     old, new = _bases(template, group)
-    scaled = template.rescaled(old, new)
+    scaled = discovery.with_built_entries(template, template.rescaled(old, new), old, new, group)
+    scaled = annealing.with_common_target(roots, template, scaled)
     options = options_of(group) | _missing_marks(group, scaled)
     marks = {column: _MARK_OF_LIST.get(column.name, "") for column in template.entries}
     entries = scaled.entries | {c: group[key] for c, key in marks.items() if key in group} | given
 
-    if roots and template.base is not None:
+    if (roots and template.base is not None) or any(map(in_charge, roots)):
         options |= _cycled_momentum(roots, options, template.options)
         newcomer = Share(template.ancestor, options | {"lr": scaled.options["lr"]}, entries)
         proportional = not given and "swa_lr" not in group
-        present = forecast(roots, template, newcomer, up_to_date and bool(old), proportional)
+        proportional &= annealing.is_proportional(template, newcomer)
+        witnessed = up_to_date and (bool(old) or template.base is None)
+        present = forecast(roots, template, newcomer, witnessed, proportional)
         options["lr"] = shaped_like(group["lr"], float(present["lr"]))
         options |= _cycled_momentum(roots, options, present)
 
     changed = ["lr", *_missing_marks(group, scaled), *_cycled_momentum(roots, options, options)]
     group.update({key: unshared(options[key]) for key in changed})
     for column in entries:
-        if column.kind is Kind.PRESENT:
+        if column.kind is Kind.PRESENT or (column.kind is Kind.PASSING and entries[column] is None):
             entries[column] = unshared(group["lr"])
     return Share(template.ancestor, options, entries)
 
@@ -80,7 +90,7 @@ def _missing_marks(group: Group, source: Share) -> Group:
     return {key: unshared(source.options[key]) for key in sorted(missing)}
 
 
-def _cycled_momentum(roots: Sequence[LRScheduler], group: Group, source: Group) -> Group:
+def _cycled_momentum(roots: Roots, group: Group, source: Group) -> Group:
     """The option that gives `group` the momentum of `source`, if a scheduler cycles it."""
     if not any(getattr(scheduler, "cycle_momentum", False) for scheduler in family(roots)):
         return {}
@@ -103,6 +113,10 @@ def forecast(
     """
     if not (roots := [root for root in roots if in_charge(root)]):
         return newcomer.options
+    if swa := next((root for root in roots[::-1] if isinstance(root, SWALR)), None):
+        others = [root for root in roots if root is not swa]
+        earlier = partial(forecast, others, proportional=proportional) if others else None
+        return annealing.forecast(swa, template, newcomer, witnessed, earlier)
     leaves = [leaf for root in roots for leaf in in_charge(root)]
 
     def rehearse(how: Callable[[Rehearsal], list[Group] | None]) -> list[list[Group]]:
@@ -112,10 +126,15 @@ def forecast(
         return []
 
     if witnessed or len(leaves) == 1:
-        for leaf in leaves:
+        for leaf in (leaf for leaf in leaves if isinstance(leaf, LRScheduler)):
             for old, new in rehearse(partial(Rehearsal.formula, scheduler=leaf)):
-                if not witnessed or _explains(old["lr"], template):
+                if not witnessed or explains(old["lr"], template):
                     return new
+        for leaf in filter(foreign.has_own_step, leaves):
+            if (rate := foreign.present_rate(leaf, template, newcomer, witnessed)) is not None:
+                return newcomer.options | {"lr": rate}
+    if not all(isinstance(leaf, LRScheduler) for leaf in leaves):
+        return newcomer.options | {"lr": foreign.by_proportion(template, newcomer)}
     if witnessed and proportional and not _has_floor(roots, template):
         return newcomer.options
 
@@ -124,7 +143,7 @@ def forecast(
     usual = list(product((roots, roots[::-1]), (True, False)))
     for order, together in usual if len(roots) > 1 else usual[:1]:
         for old, new in rehearse(partial(Rehearsal.replay, order=order, together=together)):
-            if not witnessed or _explains(old["lr"], template):
+            if not witnessed or explains(old["lr"], template):
                 return new
             if old["lr"]:
                 misses.append(new["lr"] / old["lr"])
@@ -132,13 +151,6 @@ def forecast(
     if misses:
         return newcomer.options | {"lr": misses[0] * float(template.options["lr"])}
     return newcomer.options
-
-
-def _explains(rate: float, template: Share) -> bool:
-    real = template.options["lr"]
-    # A rate that is updated from its last value drifts from its formula, more so in float32.
-    coarse = isinstance(real, Tensor) and real.dtype != torch.float64
-    return math.isclose(rate, float(real), rel_tol=1e-4 if coarse else 1e-9)
 
 
 def _has_floor(roots: Roots, template: Share) -> bool:
@@ -151,7 +163,7 @@ def _has_floor(roots: Roots, template: Share) -> bool:
     return False
 
 
-def in_charge(scheduler: LRScheduler) -> list[LRScheduler]:
+def in_charge(scheduler: Scheduler) -> list[Scheduler]:
     """The schedulers that set the rate by position when this one steps."""
     if isinstance(scheduler, SequentialLR):
         inside = optimizers.member_at(scheduler, scheduler.last_epoch)
@@ -160,96 +172,3 @@ def in_charge(scheduler: LRScheduler) -> list[LRScheduler]:
     if inside:
         return [leaf for child in inside for leaf in in_charge(child)]
     return [] if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) else [scheduler]
-
-
-def steps_taken(scheduler: LRScheduler) -> int:
-    if isinstance(scheduler, ChainedScheduler) and (inside := optimizers.members(scheduler)):
-        return steps_taken(inside[0])
-    return int(getattr(scheduler, "last_epoch", 0))
-
-
-class Rehearsal:
-    """Copies of `roots` that schedule one stand-in group per share, in plain floats."""
-
-    def __init__(self, roots: Roots, shares: Sequence[Share]) -> None:
-        options = ({key: _plain(v) for key, v in share.options.items()} for share in shares)
-        self.groups: list[Group] = [{"params": [], **each} for each in options]
-        defaults = roots[0].optimizer.defaults
-        optimizer = optimizers.quiet_optimizer(param_groups=self.groups, defaults=defaults)
-        originals = family(roots)
-        self._copies: dict[int, Any] = {id(each): object.__new__(type(each)) for each in originals}
-        for original in originals:
-            # A `step` that was patched onto the instance would step the original.
-            own = {"step", *(c.name for c in shares[0].entries if c.scheduler is original)}
-            state = {key: self._stand_in(v) for key, v in vars(original).items() if key not in own}
-            vars(self._copies[id(original)]).update(state, optimizer=optimizer)
-        for column in shares[0].entries:
-            if id(column.scheduler) in self._copies:
-                entries = [_plain(share.entries[column]) for share in shares]
-                setattr(self._copies[id(column.scheduler)], column.name, entries)
-
-    def next_rates(self, scheduler: LRScheduler) -> list[float]:
-        """What `scheduler` makes of the groups' rates at its present position."""
-        return optimizers.next_rates(self._copies[id(scheduler)])
-
-    def formula(self, scheduler: LRScheduler) -> list[Group] | None:
-        """The groups as `scheduler` alone would have them now, if that needs no history."""
-        rates = self.next_rates(scheduler)
-        self._set_rates([2 * group["lr"] + 1 for group in self.groups])
-        if self.next_rates(scheduler) != rates:
-            if (closed := optimizers.closed_form_rates(self._copies[id(scheduler)])) is None:
-                return None
-            rates = closed
-        self._set_rates(rates)
-        return self.groups
-
-    def replay(self, order: Roots, *, together: bool) -> list[Group]:
-        """The groups after all steps so far, taken evenly mixed or one scheduler after another."""
-        self._start_over()
-        for batch in [order] if together else [[scheduler] for scheduler in order]:
-            runs = [(self._copies[id(scheduler)], steps_taken(scheduler)) for scheduler in batch]
-            for double, _ in runs:
-                self._rewind(double)
-            longest = max(steps for _, steps in runs)
-            for tick in range(longest):
-                for double, steps in runs:
-                    if (tick + 1) * steps // longest > tick * steps // longest:
-                        double.step()
-        return self.groups
-
-    def _rewind(self, double: Any) -> None:
-        """Do again what the constructor did to the position and to the groups."""
-        if isinstance(double, SequentialLR | ChainedScheduler):
-            for child in optimizers.members(double):
-                self._rewind(child)
-            if isinstance(double, SequentialLR):
-                double.last_epoch = 0
-                self._start_over()
-                double.recursive_undo()
-                optimizers.take_initial_step(*optimizers.member_at(double, 0))
-            return
-        double.last_epoch = -1
-        if isinstance(double, lr_scheduler.CosineAnnealingWarmRestarts):
-            double.T_cur, double.T_i = -1, double.T_0
-        optimizers.take_initial_step(double)
-
-    def _start_over(self) -> None:
-        self._set_rates([group["initial_lr"] for group in self.groups])
-
-    def _set_rates(self, rates: Sequence[float]) -> None:
-        for group, rate in zip(self.groups, rates, strict=True):
-            group["lr"] = float(rate)
-
-    def _stand_in(self, value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(self._copies.get(id(item), item) for item in value)
-        if isinstance(value, dict | set):
-            return copy.copy(value)
-        return self._copies.get(id(value), value)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.item() if value.numel() == 1 else value
-    # A callable object may count its calls.
-    return copy.copy(value) if callable(value) else value

@@ -7,16 +7,18 @@ from typing import Any, TypeAlias
 
 import attrs
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
+from torch.optim.swa_utils import SWALR
 
 from optimgr._native.optimizers import PRESENT_RATES
 
-_TORCH_LISTS = {"base_lrs", "max_lrs", "min_lrs", "base_momentums", "max_momentums", "lr_lambdas"}
+Scheduler: TypeAlias = Any  # See `is_scheduler`.
 Rate: TypeAlias = float | Tensor
 Group: TypeAlias = dict[str, Any]
 RATE_KEYS = ("initial_lr", "max_lr", "min_lr", "swa_lr")
 MOMENTUM_KEYS = ("base_momentum", "max_momentum")
+STEP_METHODS = ("step", "step_update")
 SCHEDULER_KEYS = frozenset(RATE_KEYS + MOMENTUM_KEYS)
 # A peak of zero has erased the divisors that OneCycleLR was given, so its defaults stand in.
 _ONE_CYCLE_SHARES = {"initial_lr": 1 / 25, "min_lr": 1 / 25 / 1e4}
@@ -31,16 +33,35 @@ def layers(outer: object, attribute: str) -> Iterator[object]:
         outer = getattr(outer, attribute, None)
 
 
-def children(scheduler: LRScheduler) -> Iterator[LRScheduler]:
+def is_scheduler(thing: object) -> bool:
+    """One of torch's, or an object that has an `optimizer` and a `step`, and does not train."""
+    if isinstance(thing, LRScheduler):
+        return True
+    if not (hasattr(thing, "__weakref__") and hasattr(thing, "__dict__")):
+        return False
+    return (
+        hasattr(getattr(thing, "optimizer", None), "param_groups")
+        and any(callable(getattr(thing, name, None)) for name in STEP_METHODS)
+        and not hasattr(thing, "param_groups")
+        and not any(isinstance(held, nn.Module) for held in (thing, *vars(thing).values()))
+    )
+
+
+def is_torchs(definition: object) -> bool:
+    """For a class or a function."""
+    return str(getattr(definition, "__module__", "")).startswith("torch.optim.")
+
+
+def children(scheduler: Scheduler) -> Iterator[Scheduler]:
     """The schedulers that this one holds, under whatever name a third party gave them."""
     for name, value in vars(scheduler).items():
-        held = value if isinstance(value, list | tuple) and not _kind(scheduler, name) else [value]
-        yield from (child for child in held if isinstance(child, LRScheduler))
+        is_list = isinstance(value, list | tuple) and not kind_by_name(scheduler, name)
+        yield from filter(is_scheduler, value if is_list else [value])
 
 
-def family(roots: Iterable[LRScheduler]) -> list[LRScheduler]:
+def family(roots: Iterable[Scheduler]) -> list[Scheduler]:
     """`roots` and all that is nested in them, each once, parents first."""
-    found, waiting = dict[int, LRScheduler](), list(roots)[::-1]
+    found, waiting = dict[int, Scheduler](), list(roots)[::-1]
     while waiting:
         if id(scheduler := waiting.pop()) not in found:
             found[id(scheduler)] = scheduler
@@ -55,6 +76,12 @@ class Kind(enum.Enum):
     SHARED = enum.auto()  # A number that is taken as it is.
     FUNCTION = enum.auto()  # Taken as it is, and not restored by the scheduler's own state.
     PRESENT = enum.auto()  # The group's present rate.
+    BASE = enum.auto()  # The group's base, in a third party's list.
+    BUILT = enum.auto()  # What a third party's constructor makes of the base, or else as BOUND.
+    PASSING = enum.auto()  # As BOUND, in a list that is at times None.
+
+
+_SCALED = (Kind.BOUND, Kind.PRESENT, Kind.BASE, Kind.BUILT, Kind.PASSING)
 
 
 @attrs.frozen(eq=False)
@@ -65,42 +92,32 @@ class Column:
     then has a column of it, which leaves out so many entries `around` its own.
     """
 
-    owner: weakref.ref[LRScheduler]
+    owner: weakref.ref[Scheduler]
     name: str
     kind: Kind
     around: Callable[[], tuple[int, int]] | None = None
 
     @property
-    def scheduler(self) -> LRScheduler | None:
+    def scheduler(self) -> Scheduler:
         return self.owner()
 
     def read(self) -> Sequence[Any]:
-        whole: Sequence[Any] = getattr(self.scheduler, self.name)
+        whole: Sequence[Any] = getattr(self.scheduler, self.name) or ()
         return whole if self.around is None else whole[self._own(len(whole))]
 
     def write(self, entries: Iterable[Any]) -> None:
         # Never in place: state dicts alias these lists, and SequentialLR shares one with a child.
-        whole = list(getattr(self.scheduler, self.name))
-        whole[self._own(len(whole))] = entries
-        setattr(self.scheduler, self.name, whole)
+        if (held := getattr(self.scheduler, self.name)) is not None:
+            whole = list(held)
+            whole[self._own(len(whole))] = entries
+            setattr(self.scheduler, self.name, whole)
 
     def _own(self, length: int) -> slice:
         before, after = self.around() if self.around else (0, 0)
         return slice(before, max(length - after, before))
 
 
-def columns_of(scheduler: LRScheduler, groups: int) -> list[Column]:
-    """torch's per-group lists, and any other that is named like them and has `groups` entries."""
-    return [
-        Column(weakref.ref(scheduler), name, kind)
-        for name, value in vars(scheduler).items()
-        if isinstance(value, list | tuple)
-        and (name in _TORCH_LISTS or name == PRESENT_RATES or len(value) == groups)
-        and (kind := _kind(scheduler, name)) is not None
-    ]
-
-
-def _kind(scheduler: LRScheduler, name: str) -> Kind | None:
+def kind_by_name(scheduler: Scheduler, name: str) -> Kind | None:
     if name == PRESENT_RATES:
         return Kind.PRESENT
     if name == "min_lrs" and getattr(scheduler, "default_min_lr", None) is not None:
@@ -126,9 +143,11 @@ class Share:
                 bases.insert(0, entry)
             elif column.name == "base_lrs" and isinstance(column.scheduler, OneCycleLR):
                 bases.insert(0, self.options.get("max_lr", entry))
-            elif column.name == "base_lrs":
-                bases.append(entry)
-        return bases[0] if bases else self.options.get("max_lr", self.options.get("initial_lr"))
+            elif column.kind is Kind.BASE or (column.name, column.kind) == ("base_lrs", Kind.BOUND):
+                if not (isinstance(column.scheduler, SWALR) and has_lost_base(self.options)):
+                    bases.append(entry)
+        marked = None if has_lost_base(self.options) else self.options.get("initial_lr")
+        return bases[0] if bases else self.options.get("max_lr", marked)
 
     @property
     def marks(self) -> frozenset[str]:
@@ -141,11 +160,18 @@ class Share:
         if not old and "max_lr" in marks:
             marks |= {key: new * share for key, share in _ONE_CYCLE_SHARES.items()}
         for column, entry in self.entries.items():
-            if not old and column.name == "base_lrs":
+            if column.kind not in _SCALED or entry is None:
+                continue
+            if not old and (column.name == "base_lrs" or column.kind is Kind.BASE):
                 entries[column] = unshared(marks.get("initial_lr", new))
-            elif column.kind in (Kind.BOUND, Kind.PRESENT) and (old or column.name != "min_lrs"):
+            elif old or column.name != "min_lrs":
                 entries[column] = _rescale(entry, old, new)
         return Share(self.ancestor, self.options | marks, entries)
+
+
+def has_lost_base(group: Mapping[str, Any]) -> bool:
+    """Lightning's weight averaging writes `swa_lr` over `initial_lr`."""
+    return "swa_lr" in group and bool(group["swa_lr"] == group.get("initial_lr"))
 
 
 def options_of(group: Mapping[str, Any]) -> Group:
