@@ -188,7 +188,14 @@ class OptimizerManager(Optimizer):
         self._team.edit(replacing.replace, old, new, how)
 
     @verb(Effect.STATE, ordered=True, in_plans=True)
-    def move(self, target: Target, *, group: GroupRef | None = None, optimizer: OptimizerRef | None = None, **options: Any) -> None:
+    def move(
+        self,
+        target: Target,
+        *,
+        group: GroupRef | None = None,
+        optimizer: OptimizerRef | None = None,
+        **options: Any,
+    ) -> None:
         """Change the group or the options of the target alone. State and gradients stay.
 
         Joining an existing group takes its options. Otherwise options not given stay as they
@@ -198,7 +205,9 @@ class OptimizerManager(Optimizer):
         self._team.edit(membership.move, target, Request(group, optimizer, options))
 
     @verb(Effect.SYNCS, ordered=False, in_plans=False)
-    def sync(self, *, keep_state: bool = False, optimizer: OptimizerRef | None = None) -> SyncResult:
+    def sync(
+        self, *, keep_state: bool = False, optimizer: OptimizerRef | None = None
+    ) -> SyncResult:
         """Catch up after the model or `param_groups` was edited by hand, and say what changed.
 
         Parameters are matched by identity first. A new one under a vanished one's name replaces
@@ -271,7 +280,9 @@ class OptimizerManager(Optimizer):
         self._team.edit(freezing.thaw, target, index, Request(group, optimizer, options, warmup))
 
     @verb(Effect.STATE, ordered=False, in_plans=True)
-    def reset_state(self, target: "Target | None" = None, *, index: Index = None, warmup: int | None = None) -> None:
+    def reset_state(
+        self, target: "Target | None" = None, *, index: Index = None, warmup: int | None = None
+    ) -> None:
         """Make state and step counts as newly built. Values, gradients and schedulers stay.
 
         For `warmup`, see `add`.
@@ -501,7 +512,10 @@ class OptimizerManager(Optimizer):
         """
         plain = self._team.edit(self._team.unwrap, force)
         given, members = self._kept[0] if self._kept else (plain, self._team.optimizers)
-        is_as_it_was = given is plain or [*(given.values() if isinstance(given, Mapping) else given)] == members
+        is_as_it_was = (
+            given is plain
+            or [*(given.values() if isinstance(given, Mapping) else given)] == members
+        )
         return given if is_as_it_was else plain
 
     # Being an Optimizer. Other attributes are not forwarded: GradScaler would take a fused

@@ -4,7 +4,10 @@ import numpy as np
 
 
 def violations(manager):
-    table, store = manager._table, manager._store
+    return [law for store in manager._team.stores for law in broken_in(store.table, store)]
+
+
+def broken_in(table, store):
     packed = set(np.flatnonzero(table.columns.planes).tolist())
     blocks = table.columns.block[list(packed)]
     columns, groups, names = table.columns, table.groups, table.names

@@ -55,7 +55,9 @@ def fit_all(
     for table, checkpoint, slots in zip(tables, checkpoints, rosters, strict=True):
         others = (other.names or () for other in checkpoints if other is not checkpoint)
         fits.append(_fit(table, checkpoint, slots, Company(given, set().union(*others)), how))
-        for p in [*fits[-1].members.values(), *table.tensors_at(fits[-1].missing)] if tables[1:] else ():
+        for p in (
+            [*fits[-1].members.values(), *table.tensors_at(fits[-1].missing)] if tables[1:] else ()
+        ):
             if (other := owners.setdefault(id(p), table)) is not table:
                 raise InvalidValueError(
                     f"This checkpoint would put {table.describe(p)} in both {other.title} and "

@@ -57,7 +57,10 @@ def restore_sizes(edit: Edit, metadata: Metadata, fit: "Fit") -> None:
 
 def restore_holds(edit: Edit, fits: "list[Fit]") -> None:
     """Layers whose parameters the checkpoint does not know stay as they are."""
-    wanted, pairs = dict(item for fit in fits for item in fit.held), zip(edit.tables, fits, strict=True)
+    wanted, pairs = (
+        dict(item for fit in fits for item in fit.held),
+        zip(edit.tables, fits, strict=True),
+    )
     strangers = {tensor for table, fit in pairs for tensor in table.tensors_at(fit.missing)}
     spare = (item for item in edit.table.holds.layers().items() if item[0] not in wanted)
     edit.hold({k: v for k, v in spare if strangers.isdisjoint(tree.direct_parameters(k))}, False)

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from optimgr._checkpoint import fitting, layers, reading, regrouping, several, staging
 from optimgr._checkpoint.fitting import Fit, Matching
-from optimgr._checkpoint.reading import Checkpoint
 from optimgr._checkpoint.hooks import Hooks
 from optimgr._checkpoint.metadata import Metadata
+from optimgr._checkpoint.reading import Checkpoint
 from optimgr._checkpoint.staging import Staged
 from optimgr._columns import Ints, collector_paused
 from optimgr._edit import Edit
@@ -34,13 +34,19 @@ def load(edit: Edit, manager: Optimizer, saved: object, how: Matching) -> LoadRe
     saved = outer.before(dict(saved)) if isinstance(saved, Mapping) else saved
     parts = list(map(Hooks.before, inner, map(_as_dict, several.split(edit.tables, saved))))
     with collector_paused(), torch.inference_mode(False), torch.no_grad():
-        checkpoints = [_read(t, part, how.strict) for t, part in zip(edit.tables, parts, strict=True)]
+        checkpoints = [
+            _read(t, part, how.strict) for t, part in zip(edit.tables, parts, strict=True)
+        ]
         rosters = list(map(_present, edit.stores))
         fits = fitting.fit_all(edit.tables, checkpoints, rosters, how)
         for job in zip(edit.each, inner, checkpoints, fits, rosters, strict=True):
             _write(*job)
         if any(checkpoint.metadata for checkpoint in checkpoints):
             layers.restore_holds(edit, fits)
+        sizes = [len(checkpoint.sizes) for checkpoint in checkpoints]
+        if sizes != [len(table.groups.records) for table in edit.tables]:
+            for column, entries in edit.table.schedules.lists_loaded_early(sum(sizes)):
+                edit.then(column.write, entries)
         edit.apply()
     for hooks in (*inner, outer):
         hooks.after()

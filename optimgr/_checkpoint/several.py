@@ -37,7 +37,15 @@ def join(tables: Tables, parts: list[Saved]) -> Saved:
             state |= {new: rest.pop(old) for old, new in renumbered.items() if old in rest}
             groups.append(reading.without(group, METADATA_KEY) | {"params": [*renumbered.values()]})
         size, others = len(part["param_groups"]), reading.without(part, *_IN_PLACE)
-        shares.append(Share(key=table.key, groups=size, metadata=part.get(METADATA_KEY), other_state=rest, other_keys=others))
+        shares.append(
+            Share(
+                key=table.key,
+                groups=size,
+                metadata=part.get(METADATA_KEY),
+                other_state=rest,
+                other_keys=others,
+            )
+        )
     metadata = CHECKPOINT.encode({_FIELD: to_plain(shares)})
     if groups:
         groups[0][METADATA_KEY] = metadata

@@ -43,7 +43,7 @@ def read(tables: Tables, spec: VerbSpec, arguments: dict[str, Any]) -> Call:
         if key not in _TARGETS:
             facts += _facts(key, holder[key])
             continue
-        holder[key] = _rereadable(holder[key])
+        holder[key] = targets.rereadable(holder[key])
         if key == "p" and isinstance(holder[key], Mapping) and arguments.get("values") is None:
             for tensor, values in holder[key].items():
                 name = (
@@ -69,12 +69,6 @@ def _places(arguments: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
             yield from ((value, inner) for inner in sorted(value, key=str))
         elif key not in ("self", "snapshot"):
             yield arguments, key
-
-
-def _rereadable(target: Any) -> Any:
-    if isinstance(target, Iterator) or type(target) is list:
-        return list(map(_rereadable, target))
-    return tuple(map(_rereadable, target)) if type(target) is tuple else target
 
 
 def _name(name: str | None, tensor: Tensor) -> str:

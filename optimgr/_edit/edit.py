@@ -143,7 +143,9 @@ class Edit:
         """The heir takes over the slot's place in its group, its names and its frozen status."""
         table, slots = self.table, np.array([slot])
         if heir is table.tensors[slot]:
-            return self._exchange(slot, self._suited(state, heir, slot), partial(self._reshape, slot))
+            return self._exchange(
+                slot, self._suited(state, heir, slot), partial(self._reshape, slot)
+            )
         self._expect([heir])
         if other := table.slot_of(heir):
             self.store.entry(other)  # State that it was given by hand outlasts its slot.

@@ -39,28 +39,27 @@ class Entry:
     def run(self, managers: Sequence[OptimizerManager]) -> None:
         try:
             manager, inside = self._choose(managers)
-            getattr(manager, self.verb)(self.target, **self._keywords_for(manager), **inside)
+            target, keywords = self.target, self._keywords_for(manager)
+            if inside is not None and "optimizer" in _parameters(self.verb):
+                keywords["optimizer"] = inside
+            elif inside is not None:
+                target = insides.narrowed(manager, target, inside)
+            getattr(manager, self.verb)(target, **keywords)
         except OptimgrError as error:
             raise _placed(error, self.position, self) from None
 
     def _choose(
         self, managers: Sequence[OptimizerManager]
-    ) -> tuple[OptimizerManager, dict[str, Any]]:
-        """The manager, and the keyword that picks one of the optimizers inside it."""
+    ) -> tuple[OptimizerManager, int | str | None]:
+        """The manager, and which of the optimizers inside it is meant, if one is."""
         chosen, found = self.optimizer, f"The trainer has {len(managers)} optimizer(s)"
-        if len(managers) == 1 and chosen is not None:
-            is_inside = isinstance(chosen, str) or len(insides.optimizers(managers[0])) > 1
-            if is_inside and "optimizer" in _parameters(self.verb):
-                return managers[0], {"optimizer": chosen}
-            if is_inside:
-                raise InvalidValueError(
-                    f"{self.verb} finds the optimizer by its target. Leave 'optimizer' out."
-                )
+        if len(managers) == 1 and (isinstance(chosen, str) or insides.optimizers(managers[0])[1:]):
+            return managers[0], chosen
         if isinstance(chosen, str) or (chosen is None and len(managers) > 1):
             raise InvalidValueError(f"{found}. Say which by its position, as in 'optimizer': 0.")
         if (at := chosen or 0) >= len(managers):
             raise errors.OutOfRangeError(f"There is no optimizer {at}: {found}, counted from 0.")
-        return managers[at], {}
+        return managers[at], None
 
     def _keywords_for(self, manager: OptimizerManager) -> dict[str, Any]:
         """What can be read only beside the optimizer's own options."""

@@ -75,18 +75,23 @@ class _Copier:
 
     def manager(self, source: OptimizerManager) -> OptimizerManager:
         source.stats()  # Which catches up with edits by hand.
-        table = source._table
-        model = None if table.model is None else self._module(table.model)
-        manager = self._build(self._optimizer(table), model, backend="torch")
+        team = source._team
+        model = None if team.model is None else self._module(team.model)
+        blanks = {table.key: self._optimizer(table) for table in team.tables}
+        wrapped = blanks if isinstance(team.tables[0].key, str) else list(blanks.values())
+        manager = self._build(blanks.get(None, wrapped), model, backend="torch")
         insides.go_alone(manager)  # It never trains.
-        copy = manager._table
+        for table, copy in zip(team.tables, manager._team.tables, strict=True):
+            self._name_alike(table, copy)
+        return manager
+
+    def _name_alike(self, table: ParamTable, copy: ParamTable) -> None:
         copy.groups.labels_issued = table.groups.labels_issued
         for record, twin in zip(table.groups.records, copy.groups.records, strict=True):
             twin.label, twin.start = record.name, dict(opts.starting_options(table, record))
         for slot, name in table.names.given.items():
             if slot == table.slot_of(tensor := table.tensors[slot]):
                 copy.rename(copy.slot_of(self._tensors[tensor]), name)
-        return manager
 
     def _optimizer(self, table: ParamTable) -> Optimizer:
         cls, rule, defaults = type(table.optimizer), table.rule, table.optimizer.defaults

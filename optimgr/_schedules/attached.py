@@ -84,6 +84,15 @@ class Schedules:
 
         return commit
 
+    def detach(self, root: object) -> None:
+        """For one that is no longer stepped, and so has no say in the rates of new groups."""
+        self._attached = [held for held in self._attached if held() is not root]
+        staying = family(self.roots)
+        self._lists = [column for column in self._lists if column.scheduler in staying]
+        for share in filter(None, [*self._originals.values(), self._retired]):
+            for column in share.entries.keys() - set(self._lists):
+                del share.entries[column]
+
     def _around(self) -> tuple[int, int]:
         """How many groups the schedulers know of in the optimizers before this one, and after."""
         counts, at = [len(each._lineage) for each in self.among], self.among.index(self)
@@ -368,7 +377,9 @@ def _unwrapped(scheduler: object) -> Scheduler:
         )
     *outer, root = found
     for each in outer[::-1]:
-        if isinstance(each, LRScheduler) or discovery.columns_of(each, len(each.optimizer.param_groups)):
+        if isinstance(each, LRScheduler) or discovery.columns_of(
+            each, len(each.optimizer.param_groups)
+        ):
             root = each
     if (field := getattr(root, "param_group_field", "lr")) != "lr":
         raise InvalidValueError(

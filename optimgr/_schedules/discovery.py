@@ -132,7 +132,7 @@ def _serves_one_more(scheduler: Scheduler, longer: list[str]) -> bool:
         rehearsal = _with_one_more(scheduler, longer, at_start=False)
         if isinstance(scheduler, LRScheduler) and not foreign.has_own_step(scheduler):
             double = rehearsal.double(scheduler)
-            for double.last_epoch in (scheduler.last_epoch, 1):  # noqa: B020
+            for double.last_epoch in (scheduler.last_epoch, 1):
                 if len(rehearsal.next_rates(scheduler)) != len(rehearsal.groups):
                     return False
             return True
@@ -148,7 +148,9 @@ def _at_start(share: Share, group: Group, base: Rate) -> Share:
 def _is_entry(entry: Any) -> bool:
     if isinstance(entry, list | tuple):
         return all(isinstance(item, Real) for item in entry)
-    return isinstance(entry, Real) or callable(entry) or (isinstance(entry, Tensor) and not entry.ndim)
+    return (
+        isinstance(entry, Real) or callable(entry) or (isinstance(entry, Tensor) and not entry.ndim)
+    )
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -145,5 +145,7 @@ def _by_search(step: Callable[..., Rates], template: Share) -> float | None:
         while excess(low) * excess(high) < 0 and high - low > 1:
             middle = (low + high) // 2
             low, high = (low, middle) if excess(low) * excess(middle) < 0 else (middle, high)
-    found = (new for old, new in seen.values() if None not in (old, new) and explains(old, template))
+    found = (
+        new for old, new in seen.values() if None not in (old, new) and explains(old, template)
+    )
     return next((float(rate) for rate, _ in Counter(found).most_common(1)), None)

@@ -43,9 +43,7 @@ def follow(roots: Roots, group: Group, leader: Share) -> Share:
     return Share(leader.ancestor, options_of(group), entries)
 
 
-def join(
-    roots: Roots, group: Group, template: Share, up_to_date: bool, given: Any
-) -> Share:
+def join(roots: Roots, group: Group, template: Share, up_to_date: bool, given: Any) -> Share:
     """Put `group` where it would be, had it been there from the start. Its marks are kept.
 
     It takes the functions and bounds of `template`, whose rate may be `up_to_date`, but for the

@@ -177,7 +177,9 @@ def _parameters(cls: type) -> dict[str, inspect.Parameter]:
     found: dict[str, inspect.Parameter] = {}
     for owner in (owner for owner in cls.__mro__[:-1] if "__init__" in vars(owner)):
         listed = list(inspect.signature(vars(owner)["__init__"]).parameters.values())[1:]
-        found = {p.name: p for p in listed if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)} | found
+        found = {
+            p.name: p for p in listed if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        } | found
         if not any(p.kind is p.VAR_KEYWORD for p in listed):
             break
     return found

@@ -91,4 +91,6 @@ class ParamState:
         clocks = Clocks(ticks, dict(zip(before.scalars, scalars, strict=True)))
         if not clocks.recount(entry):
             return ParamState(frozen_cells=cells)
-        return ParamState(entry, clocks if ticks.ndim and rule.elementwise else None, cells, self.offloaded)
+        return ParamState(
+            entry, clocks if ticks.ndim and rule.elementwise else None, cells, self.offloaded
+        )

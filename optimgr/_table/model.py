@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from optimgr._native.modules import WRAPPED_UNDER, children, own_parameters, peel
 
-
 T = TypeVar("T")
 _REWRITTEN = re.compile(r"\bparametrizations\.(\w+)\.original\d*$|_orig$|(?<=weight)_[gv]$")
 _ONE_FOR_ONE = re.compile(r"(\.original|_orig)$")

@@ -11,7 +11,9 @@ from optimgr._table import roster
 from optimgr._team.team import Team
 
 
-def step(manager: Optimizer, team: Team, closure: Closure | None, only: list[Only], flag: Any) -> Any:
+def step(
+    manager: Optimizer, team: Team, closure: Closure | None, only: list[Only], flag: Any
+) -> Any:
     """The manager's own step hooks run once, around all."""
     args, kwargs = (manager,) if closure is None else (manager, closure), dict[str, Any]()
     for hook in registered_hooks(manager, "step_pre"):
@@ -30,7 +32,9 @@ def _step_each(team: Team, closure: Closure | None, only: list[Only], flag: Any)
     order = [i for i, some in enumerate(only) if some != []] or [0]
     rules = [table.rule for table in team.tables]
     # The one that may need a closure goes first: to run it, or to raise for want of one.
-    needy = (i for i in order if (not rules[i].is_understood if closure else rules[i].couples_tensors))
+    needy = (
+        i for i in order if (not rules[i].is_understood if closure else rules[i].couples_tensors)
+    )
     first = next(needy, order[0])
     order.sort(key=lambda i: i != first)
 

@@ -36,7 +36,9 @@ def optimizers_in(wrapped: Wrapped) -> dict[Any, Optimizer]:
                 f"of them by name, not {optimizer!r:.80}."
             )
     if len(set(map(id, found.values()))) < len(found):
-        raise InvalidValueError("An optimizer is given twice, so it would step twice. Give it once.")
+        raise InvalidValueError(
+            "An optimizer is given twice, so it would step twice. Give it once."
+        )
     return found
 
 
@@ -70,7 +72,9 @@ class Team:
     def as_given(self) -> Any:
         if (key := self.tables[0].key) is None:
             return self.tables[0].optimizer
-        return {t.key: t.optimizer for t in self.tables} if isinstance(key, str) else self.optimizers
+        return (
+            {t.key: t.optimizer for t in self.tables} if isinstance(key, str) else self.optimizers
+        )
 
     # Coming together
 
@@ -96,7 +100,9 @@ class Team:
 
     def assemble(self, backends: list[Backends], auto_compact: bool) -> None:
         for table, backend in zip(self.tables, backends, strict=True):
-            self.stores.append(store := StateStore(table, backend, self.guard, auto_compact=auto_compact))
+            self.stores.append(
+                store := StateStore(table, backend, self.guard, auto_compact=auto_compact)
+            )
             self.steppers.append(Stepper(table, store, self.guard))
             self.wirings.append(Wiring(table, store, self.steppers[-1], self.guard))
 

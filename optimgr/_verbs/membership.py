@@ -46,7 +46,9 @@ def add(edit: Edit, target: Target, asked: Request) -> Group | None:
     return record.handle
 
 
-def add_param_group(edit: Edit, param_group: dict[str, Any], optimizer: OptimizerRef | None) -> None:
+def add_param_group(
+    edit: Edit, param_group: dict[str, Any], optimizer: OptimizerRef | None
+) -> None:
     """As torch's: options default to the optimizer's `defaults`, and extra keys are kept."""
     if not isinstance(param_group, dict) or "params" not in param_group:
         raise InvalidTypeError("add_param_group takes a dict with 'params'. See also add().")

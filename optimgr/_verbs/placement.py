@@ -130,7 +130,9 @@ class Placement:
         held = (key for key in numbers if isinstance(first.get(key), Tensor))
         return {**given, **{key: torch.full_like(first[key], given[key]) for key in held}}
 
-    def _nearest(self, family: list[GroupRecord], source: GroupRecord, given: Options) -> GroupRecord:
+    def _nearest(
+        self, family: list[GroupRecord], source: GroupRecord, given: Options
+    ) -> GroupRecord:
         """Where a call like the one that made the family would put the members of `source`."""
         start, defaults = source.start, self._table.optimizer.defaults
         keys = (start.keys() & defaults.keys()) - given.keys() - self._groups.state_keys - {"lr"}

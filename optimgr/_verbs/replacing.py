@@ -180,5 +180,3 @@ def _held_counterparts(
             if isinstance(layer, NormLayer) and (path in paths or (paths and all_frozen)):
                 held[layer] = parents[layer]
     return held
-
-

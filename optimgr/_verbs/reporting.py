@@ -37,13 +37,17 @@ def compact(stores: Stores, max_bytes: int | None, shrink: bool) -> CompactionRe
 
 
 def is_frozen(tables: Tables, target: Target) -> bool:
-    flags = np.concatenate(list(map(ParamTable.frozen_now, tables, targets.slots_named(tables, target))))
+    flags = np.concatenate(
+        list(map(ParamTable.frozen_now, tables, targets.slots_named(tables, target)))
+    )
     return len(flags) > 0 and bool(flags.all())
 
 
 def step_counts(stores: Stores, p: Tensor | str) -> Tensor:
     store, tensor, slot = _one_managed(stores, p)
-    clocks = store.clocks(slot, looking=True) or Clocks.of(store.peek(slot), tensor, store.table.rule)
+    clocks = store.clocks(slot, looking=True) or Clocks.of(
+        store.peek(slot), tensor, store.table.rule
+    )
     return padded(clocks.ticks, tensor.ndim).to(tensor.device, torch.int64, copy=True)
 
 

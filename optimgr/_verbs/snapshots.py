@@ -112,7 +112,11 @@ def _restore(edit: Edit, slots: Ints, snapshot: Snapshot) -> None:
     table, store = edit.table, edit.store
     saved = {slot: item for item in snapshot._saved if (slot := table.slot_of(item.tensor))}
     for slot, item in saved.items():  # One that has gone to another optimizer starts fresh there.
-        if item.state is not None and item.optimizer not in (None, table.key) and table.key is not None:
+        if (
+            item.state is not None
+            and item.optimizer not in (None, table.key)
+            and table.key is not None
+        ):
             saved[slot] = item._replace(state=({}, None), devices={}, group=None)
     rekeyed = {}
     for slot, each in keyed.among(table).items():

@@ -154,7 +154,9 @@ def hold_successors(edit: Edit, predecessors: Mapping[Tensor, Tensor]) -> None:
 def _vanished(table: ParamTable, slots: list[int], inside: set[int]) -> list[tuple[int, str]]:
     """Those that were in the model and are no longer, with the names that they had."""
     seen, tensors = table.names.last_seen, table.tensors
-    return [(slot, seen[slot]) for slot in slots if slot in seen and id(tensors[slot]) not in inside]
+    return [
+        (slot, seen[slot]) for slot in slots if slot in seen and id(tensors[slot]) not in inside
+    ]
 
 
 def _listing(table: ParamTable, tensors: list[Tensor]) -> str:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, filterfalse, islice
 from typing import Any, TypeAlias, cast
 
@@ -45,6 +45,13 @@ def select(tables: Tables, target: "Target | None", *, naming: bool = False) -> 
             tables, selection, [*target] if isinstance(target, tuple) and not naming else target
         )
     return selection
+
+
+def rereadable(target: Any) -> Any:
+    """With lists in the place of iterators."""
+    if isinstance(target, Iterator) or type(target) is list:
+        return list(map(rereadable, target))
+    return tuple(map(rereadable, target)) if type(target) is tuple else target
 
 
 def records_of(tables: Tables) -> list[GroupRecord]:

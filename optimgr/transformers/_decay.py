@@ -17,6 +17,7 @@ from optimgr._plans import insides
 from optimgr._table import Group
 from optimgr._verbs.membership import can_train
 from optimgr._verbs.placement import GroupRef
+from optimgr._verbs.targets import rereadable
 
 
 @attrs.frozen
@@ -51,7 +52,7 @@ class DecayingManager(OptimizerManager):
         return manager
 
     def add(self, target: Any, *, group: GroupRef | None = None, **options: Any) -> Group | None:
-        target = _rereadable(target)
+        target = rereadable(target)
         rates, tensors = self._rates(target, group, options), insides.tensors_meant(self, target)
         managed = [tensor for tensor in tensors if tensor in self]
         if not rates or len(rates) + len(managed) < len(tensors):
@@ -67,12 +68,12 @@ class DecayingManager(OptimizerManager):
         return next(each for each in self.groups if any(p is first for p in each.params))
 
     def thaw(self, target: Any = None, *, group: GroupRef | None = None, **options: Any) -> None:
-        target = _rereadable(target)
+        target = rereadable(target)
         with self._taking_in(self._rates(target, group, options)):
             super().thaw(target, group=group, **options)
 
     def freeze_except(self, target: Any, *, group: GroupRef | None = None, **options: Any) -> None:
-        target = _rereadable(target)
+        target = rereadable(target)
         with self._taking_in(self._rates(target, group, options)):
             super().freeze_except(target, group=group, **options)
 
@@ -105,9 +106,3 @@ class DecayingManager(OptimizerManager):
                 for group in (each for each in self.groups if each not in before):
                     self.remove_group(group)
             raise
-
-
-def _rereadable(target: Any) -> Any:
-    if isinstance(target, Iterator) or type(target) is list:
-        return list(map(_rereadable, target))
-    return tuple(map(_rereadable, target)) if type(target) is tuple else target

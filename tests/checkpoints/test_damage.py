@@ -52,7 +52,7 @@ def test_a_load_that_the_optimizers_own_code_rejects_changes_nothing(cls):
     if cls is Derived:
         del saved["state"][1]["step"]
     (manager, params), (control, twins) = trained(cls, 1, 0.1), trained(cls, 1, 0.1)
-    before, optimizer = fingerprint(manager), manager._table.optimizer
+    before, optimizer = fingerprint(manager), manager._team.tables[0].optimizer
     with pytest.raises(KeyError):
         manager.load_state_dict(saved)
     assert_same(fingerprint(manager), before, exact=True)
@@ -68,7 +68,7 @@ def test_a_hook_on_a_class_with_its_own_load_sees_the_loaded_manager():
 
     (manager, _), seen = trained(Own, 1, 0.1), []
     hook = lambda _: seen.append(manager.group(0).options["lr"])  # noqa: E731
-    manager._table.optimizer.register_load_state_dict_post_hook(hook)
+    manager._team.tables[0].optimizer.register_load_state_dict_post_hook(hook)
     for _ in range(2):
         manager.load_state_dict(trained(Own, 2, 0.5)[0].state_dict())
     assert seen == [0.5, 0.5]

@@ -66,7 +66,7 @@ def remove_layer(manager, module, seed):
 
 def add_to_the_wrapped_optimizer(manager, module, seed):
     module.e = linear(seed=40 + seed)
-    manager._table.optimizer.add_param_group({"params": module.e.parameters()})
+    manager._team.tables[0].optimizer.add_param_group({"params": module.e.parameters()})
 
 
 EDITS = (

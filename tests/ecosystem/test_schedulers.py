@@ -20,7 +20,10 @@ TIMM = {
         "CosineLRScheduler",
         {"t_initial": 5, "lr_min": 0.001, "cycle_limit": 3, "cycle_decay": 0.7, **WARM},
     ),
-    "noise": ("CosineLRScheduler", {"t_initial": 12, "lr_min": 1e-3, "noise_range_t": [2, 9], **WARM}),
+    "noise": (
+        "CosineLRScheduler",
+        {"t_initial": 12, "lr_min": 1e-3, "noise_range_t": [2, 9], **WARM},
+    ),
     "step": ("StepLRScheduler", {"decay_t": 3, "decay_rate": 0.5, **WARM}),
     "multi_step": ("MultiStepLRScheduler", {"decay_t": [3], "decay_rate": 0.5, **WARM}),
     "poly": ("PolyLRScheduler", {"t_initial": 12, "lr_min": 0.001, **WARM}),

@@ -206,6 +206,6 @@ def test_after_a_graph_capture_no_kernel_serves_and_no_state_moves(monkeypatch, 
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         train([(optimizer, params)], 1)
-    assert manager._store.backends.get(CUDA) is None
+    assert manager._team.stores[0].backends.get(CUDA) is None
     if backend == "torch":  # Under "auto", numba would still pack this CPU state.
         assert manager.compact().moved_bytes == 0

@@ -26,8 +26,8 @@ class Travelling(Training):
 
     @invariant()
     def state_is_offloaded_only_while_frozen(self):
-        table = self.manager._table
-        assert all(table.columns.frozen[slot] for slot in self.manager._store.offloaded)
+        table = self.manager._team.tables[0]
+        assert all(table.columns.frozen[slot] for slot in self.manager._team.stores[0].offloaded)
 
 
 @pytest.mark.parametrize(

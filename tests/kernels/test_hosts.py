@@ -261,7 +261,7 @@ def test_the_probe_checks_many_tensors_for_an_optimizer_without_a_kernel(choice)
     manager, stock = OptimizerManager(OwnCode(params), backend=choice), optim.NAdam(twins)
     train([(manager, params), (stock, twins)], 2)
     assert_trained_alike(manager, params, stock, twins, exact=True)
-    assert (manager._table.probe is None) == (choice == "torch")
+    assert (manager._team.tables[0].probe is None) == (choice == "torch")
     give_gradients(params, seed=0)
     params[7].grad.data = torch.ones(3)
     with refused(manager, RuntimeError, "has shape"):

@@ -234,7 +234,7 @@ def test_a_step_that_the_scaler_skips_unpins():
 def test_it_does_not_keep_its_manager_alive_and_takes_the_next():
     table, manager = managed()
     iterate(table, manager, [1])
-    held = weakref.ref(manager._table.optimizer)
+    held = weakref.ref(manager._team.tables[0].optimizer)
     del manager
     gc.collect()
     assert held() is None

@@ -136,7 +136,10 @@ def ids(tensors):
 
 
 def fingerprint(manager, model=None):
-    table, params = manager._table, [p for group in manager.param_groups for p in group["params"]]
+    table, params = (
+        manager._team.tables[0],
+        [p for group in manager.param_groups for p in group["params"]],
+    )
     groups = [{k: v for k, v in g.items() if k != "params"} for g in manager.param_groups]
     return [
         members(manager),
@@ -152,7 +155,7 @@ def fingerprint(manager, model=None):
         ],
         [group.name for group in manager.groups],
         len(manager.state),
-        {slot: copy.deepcopy(c.grids) for slot, c in manager._store.all_clocks().items()},
+        {slot: copy.deepcopy(c.grids) for slot, c in manager._team.stores[0].all_clocks().items()},
         copy.deepcopy(table.frozen_cells),
         {slot: len(regions) for slot, regions in table.restrictions.items()},
         [copy.deepcopy(list(column.read())) for column in table.schedules._columns],

@@ -391,7 +391,7 @@ def test_a_tracked_slot_that_is_used_again_before_the_step_steps_once():
 def test_a_gradient_that_arrives_while_others_are_cleared_is_still_tracked(monkeypatch):
     params = make_params((3,), (3,))
     manager = OptimizerManager(optim.AdamW(params), track_grads=True)
-    solos, pending = Solos(optim.AdamW, params), manager._table.tracker._pending
+    solos, pending = Solos(optim.AdamW, params), manager._team.tables[0].tracker._pending
 
     def interrupted(read=pending.slots):
         slots = read()

@@ -199,7 +199,7 @@ def test_unwrap_leaves_ordinary_state_and_nothing_of_the_manager(make, track):
     assert len(calls) == 2
     with pytest.raises(OptimgrError, match="unwrap"):
         manager.step()
-    watched = [weakref.ref(manager), weakref.ref(manager._table)]
+    watched = [weakref.ref(manager), weakref.ref(manager._team.tables[0])]
     del manager
     assert_dead(watched)
 
@@ -208,7 +208,7 @@ def test_unwrap_leaves_ordinary_state_and_nothing_of_the_manager(make, track):
 def test_a_model_does_not_keep_its_manager_alive(track):
     model, manager = managed_net(track_grads=track)
     manager.freeze("body")
-    watched = [weakref.ref(manager._table), weakref.ref(manager._table.optimizer)]
+    watched = [weakref.ref(manager._team.tables[0]), weakref.ref(manager._team.tables[0].optimizer)]
     del manager
     assert_dead(watched)
     copy.deepcopy(model)

@@ -53,7 +53,7 @@ def step(manager, p, oracle, indices, seed=0, ignored=None, **overrides):
         touched &= ~oracle.mask(ignored)
     before = p.detach().clone()
     manager.param_groups[0].update(overrides)
-    with kernels_only(manager._store.backends.enabled and p.is_contiguous()):
+    with kernels_only(manager._team.stores[0].backends.enabled and p.is_contiguous()):
         manager.step()
     manager.zero_grad()
     oracle.step(gradient, touched, **overrides)
@@ -379,7 +379,7 @@ def test_a_class_that_counts_in_its_groups_is_refused_even_if_registered():
 
 def test_clocks_survive_a_new_dict_of_the_same_tensors_and_their_loss_is_told():
     manager, p, oracle = build("Adam")
-    optimizer = manager._table.optimizer
+    optimizer = manager._team.tables[0].optimizer
     step(manager, p, oracle, [[0]])
     manager.state[p] = {key: value.to("cpu") for key, value in manager.state[p].items()}
     step(manager, p, oracle, [[0, 1]])

@@ -60,7 +60,12 @@ class Blind(Counting):
     """It gives all groups one rate, and has kept a reference to their list."""
 
     def __init__(self, optimizer):
-        self.optimizer, self.groups, self.count, self.starts = optimizer, optimizer.param_groups, -1, []
+        self.optimizer, self.groups, self.count, self.starts = (
+            optimizer,
+            optimizer.param_groups,
+            -1,
+            [],
+        )
         self.step()
 
     def step(self):
@@ -91,7 +96,11 @@ def counted(scheduler, _):
 KINDS = {
     "told": (Told, told),
     "told_updates": (lambda o: Told(o, 4000, length=12000), lambda s, t: s.step(997 * t)),
-    "lr_scale": (Told, told, {"0": {"lr_scale": 0.5}, "1": {"lr_scale": 0.1}, "2": {"lr_scale": 1}}),
+    "lr_scale": (
+        Told,
+        told,
+        {"0": {"lr_scale": 0.5}, "1": {"lr_scale": 0.1}, "2": {"lr_scale": 1}},
+    ),
     "counting": (Counting, counted),
     "blind": (Blind, counted),
     "other_names": (lambda o: OtherNames(o, [0.5] * len(o.param_groups)), counted),

@@ -31,7 +31,11 @@ class Pair:
         optimizer = torch.optim.SGD([self._group("0", model)])
         scheduler = self.build(optimizer)
         optimizer.step()
-        return model, OptimizerManager(optimizer, model, schedulers=scheduler, backend="torch"), scheduler
+        return (
+            model,
+            OptimizerManager(optimizer, model, schedulers=scheduler, backend="torch"),
+            scheduler,
+        )
 
     def add(self, name):
         self.manager.add(name, group=name, lr=BASES[name], **self.options.get(name, {}))

@@ -51,7 +51,11 @@ class Replicated(Lockstep):
 
     def before_reading_gradients(self) -> None:
         """Restrictions add up across ranks, as they would in one process."""
-        if self._unshared and any(table.restrictions for table in self._tables) and dist.is_initialized():
+        if (
+            self._unshared
+            and any(table.restrictions for table in self._tables)
+            and dist.is_initialized()
+        ):
             (group,) = self._groups
             agree(group, "called restrict()", self._progress(), remedy=_RESTRICT_EVERYWHERE)
             for table in self._tables:
