@@ -53,7 +53,7 @@ class Backends:
         A replay would repeat one table's step counts. Without a kernel nothing is packed either,
         so the state that the graph uses stays where it is.
         """
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             self.captured = self._graph_is_current = True
 
     def outdate_graph(self, verb: str) -> None:
@@ -122,6 +122,10 @@ class Backends:
             return None
         self.loaded[name] = backend
         return cast(Backend, backend)
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _has_triton() -> bool:

@@ -70,13 +70,13 @@ ASGD = _stock(
     "ASGD",
     planes=(Plane("ax"),),
     scalars=(Scalar("eta", fresh="lr"), Scalar("mu")),
-    kernel=Kernel("lr weight_decay lambd alpha t0", lambd=0.1, t0=3),
+    kernel=Kernel("lr weight_decay lambd alpha t0 pace", lambd=0.1, t0=3),
     counts_on_device=True,
 )
 RPROP = _stock(
     "Rprop",
     planes=(Plane("prev"), Plane("step_size", fresh="lr")),
-    kernel=Kernel("etas step_sizes lr", step_sizes=(0.5, 1.0)),
+    kernel=Kernel("etas step_sizes lr pace", step_sizes=(0.5, 1.0)),
 )
 SPARSE_ADAM = _stock(
     "SparseAdam",

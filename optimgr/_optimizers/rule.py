@@ -28,6 +28,8 @@ class Kernel:
     Spaces separate the names of `numbers`, and of `flags`, which are read by their truth. A pair
     such as `betas` comes first, and becomes `beta1` and `beta2`. With all flags and the values in
     `on`, a self-check reaches every branch.
+
+    A warm-up scales `lr`. Where that would change the state, the kernel takes a `pace` instead.
     """
 
     def __init__(self, numbers: str, flags: str = "", **on: Any) -> None:
@@ -35,6 +37,7 @@ class Kernel:
         given, switches = numbers.split(), [*flags.split(), "maximize"]
         decay = {"weight_decay": 0.3} if "weight_decay" in given else {}
         self.everything_on = {**decay, **dict.fromkeys(switches, True), **on}
+        self._paced = "pace" if "pace" in given else "lr"
         self._pairs = [key for key in given if key in _PAIRS]
         self._read = itemgetter(*given[len(self._pairs) :], *switches)
         halves = [f"{key[:-1]}{half}" for key in self._pairs for half in (1, 2)]
@@ -50,7 +53,8 @@ class Kernel:
         try:
             if obstacle(group):
                 return None
-            values: tuple[Any, ...] = self._read(group)
+            given = group if self._paced == "lr" else {**group, "pace": 1.0}
+            values: tuple[Any, ...] = self._read(given)
             for key in reversed(self._pairs):
                 values = *group[key], *values
             self._write(records, row * self.record.itemsize, *values)
@@ -59,6 +63,15 @@ class Kernel:
         # Set by hand, such values make torch raise or take another branch.
         is_odd = min(values[: self._numbers]) < 0 or (self._has_betas and max(values[:2]) >= 1)
         return None if is_odd else values
+
+    def at_paces(
+        self, options: NDArray[np.void], rows: Ints, paces: NDArray[np.float64]
+    ) -> tuple[NDArray[np.void], Ints]:
+        """Options with a record for each pace that a row is taken at, and the rows in those."""
+        kinds, rows = np.unique(rows + 1j * paces, return_inverse=True)
+        paced = options[kinds.real.astype(np.int64)]
+        paced[self._paced] *= kinds.imag
+        return paced, rows
 
 
 def obstacle(group: Group) -> str | None:

@@ -19,6 +19,7 @@ from optimgr._native.optimizers import hook_tables, step_without_hooks
 from optimgr._optimizers.rule import Entry
 from optimgr._regions import Cells, Piece
 from optimgr._state import Clocks, StateStore, as_grid, entries, show, steps_in
+from optimgr._step import warming
 from optimgr._table import ParamTable, options
 
 
@@ -64,8 +65,11 @@ def plan(table: ParamTable, store: StateStore, slot: int, pieces: list[Piece]) -
     batches = [[c for c in cohorts if bool(c.entry) == started] for started in (False, True)]
     for batch in filter(None, batches):
         _step_stand_ins(table, record.position, batch)
+    taken, steps = table.warmups.of(slot)
     for cohort in cohorts:
         _make_room(table, whole, cohort)
+        if taken + 1 < steps:
+            warming.pull_back(cohort.stand_in, cohort.cells.read(tensor), (taken + 1) / steps)
 
     writes = [each for cohort in cohorts for each in _writes(cohort, whole)]
     eldest = max(cohorts, key=lambda cohort: float(cohort.entry.get("step", 0))).entry

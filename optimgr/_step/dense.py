@@ -14,6 +14,7 @@ from optimgr._optimizers.rule import Reading
 from optimgr._state import StateStore
 from optimgr._state.binding import Binding
 from optimgr._state.entries import relaid
+from optimgr._step import warming
 from optimgr._step.gradients import Found
 from optimgr._table import ParamTable
 
@@ -36,7 +37,10 @@ class Launch:
         if self.lacks_state:
             needed = self.reading.needed[self.spans[GROUP]]
             self.binding = Binding(self.store, self.found.slots, needed, self.spans)
-        self._step = self.backend.plan_spans(self.spans, self.reading.options, self.lane)
+        options, table = self.reading.options, self.store.table
+        if table.warmups:
+            options, self.spans[GROUP] = warming.in_kernels(table, self.found.slots, options)
+        self._step = self.backend.plan_spans(self.spans, options, self.lane)
 
     def run(self) -> None:
         store = self.store

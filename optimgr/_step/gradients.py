@@ -116,20 +116,25 @@ def check(table: ParamTable, found: Found) -> None:
         check_index(table, found.tensors[i], grad)
 
 
-def refuse_extras(table: ParamTable, store: StateStore, consequence: str) -> None:
-    """Refuse if any tensor has something that a plain optimizer has no place for."""
+def refuse_extras(
+    table: ParamTable, store: StateStore, consequence: str, *, is_paced: bool = False
+) -> None:
+    """Refuse what a plain optimizer has no place for. `is_paced` if the caller sees to warm-ups."""
     uneven = [slot for slot, clocks in store.all_clocks().items() if clocks.differ]
     found = {"differing step counts": uneven, "a frozen region": list(table.frozen_cells)}
-    found["a warm-up under way"] = table.warmups.slots().tolist() if table.warmups else []
+    if table.warmups and not is_paced:
+        found["a warm-up under way"] = table.warmups.slots().tolist()
     for what, slots in found.items():
         for slot in slots:
             name = table.describe(table.tensors[slot])
             raise ConflictError(f"{name} has {what}, and {consequence}")
 
 
-def refuse_for_own_step(table: ParamTable, store: StateStore, found: Found) -> None:
+def refuse_for_own_step(
+    table: ParamTable, store: StateStore, found: Found, *, is_paced: bool
+) -> None:
     remedy = "the wrapped optimizer's own step() would get that wrong. Call the manager's step()."
-    refuse_extras(table, store, remedy)
+    refuse_extras(table, store, remedy, is_paced=is_paced)
     flagged = table.columns.regional[found.slots].tolist()
     for i, (grad, regional) in enumerate(zip(found.grads, flagged, strict=True)):
         if _is_partial(table, found.slots[i], grad) if regional else type(grad) is RegionGradient:

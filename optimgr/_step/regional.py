@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from optimgr._native.tensors import increment_versions
 from optimgr._optimizers.rule import Entry, Reading
 from optimgr._regions import padded
 from optimgr._state import Clocks, StateStore, binding, is_wide, number_in, show, steps_in
+from optimgr._step import warming
 from optimgr._step.overflow import Overflow
 from optimgr._step.touching import Given, stray_index
 
@@ -99,9 +101,15 @@ class Launches:
             backend = self._backends[lane]
             for drafts in _apart(everyone):
                 assert self._reading is not None
-                touches = [draft.touch for draft in drafts]
+                touches, options = [draft.touch for draft in drafts], self._reading.options
+                if self._table.warmups:
+                    slots = np.array([draft.slot for draft in drafts])
+                    options, rows = warming.in_kernels(self._table, slots, options)
+                    touches = [
+                        t._replace(group=row) for t, row in zip(touches, rows.tolist(), strict=True)
+                    ]
                 try:
-                    launch = backend.plan_regions(touches, self._reading.options, lane)
+                    launch = backend.plan_regions(touches, options, lane)
                 except OutOfRange as error:
                     raise stray_index(self._table, touches[error.args[0]].tensor) from None
                 yield partial(self._run, launch, drafts)

@@ -1,6 +1,7 @@
 """One step, from the hooks to the kernels."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from threading import get_ident
 from typing import Any
@@ -16,7 +17,7 @@ from optimgr._guard import Admits, Guard
 from optimgr._native import optimizers as native
 from optimgr._optimizers.rule import Reading
 from optimgr._state import StateStore, catch_up, conform, settle
-from optimgr._step import cohorts, dense, gradients, own_code, touching
+from optimgr._step import cohorts, dense, gradients, own_code, touching, warming
 from optimgr._step.dense import Launch
 from optimgr._step.gradients import Found, Only
 from optimgr._step.overflow import Overflow, Overflowed
@@ -26,6 +27,7 @@ from optimgr._table import ParamTable, keyed, layouts, options as opts
 Closure = Callable[[], Any]
 RegionStep = Callable[[], None]
 _NO_STEPS: Sequence[RegionStep] = ()
+_NO_SLOTS, _NOTHING = np.zeros(0, np.int64), nullcontext()
 
 _MANY = 1000  # Tensors. Python checks that many in 2 ms, and the probe takes 400 to load.
 
@@ -52,8 +54,8 @@ class Stepper:
         try:
             if not outer and native.has_patched_step(optimizer):
                 # A patch calls the optimizer's own step, so all of the work has to go that way.
-                self.check_for_own_step()
-                return self._hand_over(optimizer.step, closure, self.check_for_own_step, only)
+                (check := partial(self.check_for_own_step, is_paced=True))()
+                return self._hand_over(optimizer.step, closure, check, only)
             if not native.is_step_watched(optimizer):
                 return self._step(closure, only)
 
@@ -75,10 +77,10 @@ class Stepper:
         if not table.rule.elementwise:
             self._plan_regions(found, gradients.sort_out(table, self._store, found)[0], [])
 
-    def check_for_own_step(self) -> None:
+    def check_for_own_step(self, *, is_paced: bool = False) -> None:
         """Keep the wrapped optimizer's own `step()` right, or refuse it."""
         found = self._find(None, tracked=False)
-        gradients.refuse_for_own_step(self._table, self._store, found)
+        gradients.refuse_for_own_step(self._table, self._store, found, is_paced=is_paced)
 
     def _step(self, closure: Closure | None, only: Only, after_hooks: bool = False) -> Any:
         table = self._table
@@ -108,8 +110,12 @@ class Stepper:
             reading = backends.rule.read(table.groups.by_key) if backends.enabled else None
             flag = vars(table.optimizer).get(native.FOUND_INF)
             # Kernels count a whole tensor's steps on the host, which cannot see the flag.
-            if (overflow := None if flag is None else Overflow(flag)) is None:
+            overflow = None if flag is None else Overflow(flag)
+            due = warming.among(table, slots) if table.warmups else _NO_SLOTS
+            if overflow is None:
                 slots = dense.plan_usual(table, store, slots, reading, launches)
+            elif len(due):
+                overflow.rule_out()
             own, region_steps = None, _NO_STEPS
             if len(slots) or not launches:
                 own, region_steps = self._look_closer(slots, reading, overflow, launches)
@@ -118,11 +124,18 @@ class Stepper:
             if own is not None:
                 alone = not (launches or region_steps)
                 everyone = alone and only is None and table.tracker is None
-                result = own_code.step(store, guard, own, everyone=everyone, alone=alone)
+                with (
+                    warming.around_own_code(table, np.intersect1d(own, due))
+                    if len(due)
+                    else _NOTHING
+                ):
+                    result = own_code.step(store, guard, own, everyone=everyone, alone=alone)
             for launch in launches:
                 launch.run()
             for region_step in region_steps:
                 region_step()
+            if len(due):
+                warming.advance(table, due)
         except Overflowed:
             pass
         except BaseException:
@@ -228,8 +241,18 @@ class Stepper:
             return loss
 
         everyone = only is None or table.rule.couples_tensors
-        with own_code.showing(table, guard, None if everyone else only, Admits.CHANGES):
-            return step() if closure is None else step(checked_closure)
+        due = (
+            warming.among(table, gradients.candidates(table, only, tracked=False))
+            if table.warmups
+            else _NO_SLOTS
+        )
+        with (
+            warming.around_own_code(table, due),
+            own_code.showing(table, guard, None if everyone else only, Admits.CHANGES),
+        ):
+            result = step() if closure is None else step(checked_closure)
+        warming.advance(table, np.intersect1d(due, table.warmups.slots()))
+        return result
 
     def _find(self, only: Only, *, tracked: bool) -> Found:
         table, store = self._table, self._store

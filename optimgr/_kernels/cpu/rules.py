@@ -169,8 +169,9 @@ def _asgd_advance(o: Record, factors: Vs, rounded: Round, eta: V, mu: V) -> tupl
 
 def _asgd(o: Record, factors: Vs, value: V, grad: V, average: V) -> Vs:
     shrink, eta, mu = factors
-    value = value * shrink - eta * _gradient(o, grad, value)
-    return value, where(mu != 1, average + (value - average) * mu, value)
+    moved = value * shrink - eta * _gradient(o, grad, value)
+    average = where(mu != 1, average + (moved - average) * mu, moved)
+    return where(o.pace != 1, value + (moved - value) * o.pace, moved), average
 
 
 def _rprop(o: Record, _: Vs, value: V, grad: V, previous: V, size: V) -> Vs:
@@ -181,7 +182,7 @@ def _rprop(o: Record, _: Vs, value: V, grad: V, previous: V, size: V) -> Vs:
     size = where(size < o.step_size1, o.step_size1, size)
     size = where(size > o.step_size2, o.step_size2, size)
     grad = where(agreement < 0, 0.0, grad)
-    return value - where(grad > 0, size, where(grad < 0, -size, 0.0)), grad, size
+    return value - o.pace * where(grad > 0, size, where(grad < 0, -size, 0.0)), grad, size
 
 
 ARITHMETIC = {

@@ -23,7 +23,7 @@ from optimgr._optimizers.rule import Plane, Rule, Scalar
 LR, SIGN, DECAY, SHRINK, EPS, MOMENTUM, FLAG = map(tl.constexpr, range(7))
 BETA1, REST1, LOG1, BETA2, REST2, LOG2 = map(tl.constexpr, range(7, 13))
 FRESH_PLANES, FRESH_SCALARS = tl.constexpr(13), tl.constexpr(16)
-OWN, WIDTH = tl.constexpr(18), tl.constexpr(22)  # Those that only one rule has come last.
+OWN, WIDTH = tl.constexpr(18), tl.constexpr(23)  # Those that only one rule has come last.
 
 
 def constants_of(rule: Rule, options: Options, dtype: torch.dtype) -> NDArray[np.float32]:
@@ -90,10 +90,10 @@ _OWN: dict[Any, Callable[[Any, Any], Sequence[Any]]] = {
     known.ADAGRAD.record: lambda o, _: [o["lr_decay"]],
     known.RADAM.record: _radam,
     known.NADAM.record: lambda o, _: [np.log(0.96) * o["momentum_decay"]],
-    known.ASGD.record: lambda o, _: [o["lambd"], o["alpha"], o["t0"]],
+    known.ASGD.record: lambda o, _: [o["lambd"], o["alpha"], o["t0"], o["pace"]],
     # torch keeps the two etas in a tensor, and their rounding compounds from step to step.
     known.RPROP.record: lambda o, rounded: [
         *rounded(np.stack([o["eta1"], o["eta2"]])),
-        *(o["step_size1"], o["step_size2"]),
+        *(o["step_size1"], o["step_size2"], o["pace"]),
     ],
 }

@@ -192,8 +192,10 @@ def _asgd_scalars(o: T, clock: T) -> T:
 @triton.jit
 def _asgd(o: T, clock: T, value: T, grad: T, average: T, s1: T, s2: T) -> T:
     _, eta, mu = clock
-    value = value * (1 - tl.load(o + OWN) * eta) - eta * _gradient(o, grad, value)
-    return value, tl.where(mu != 1, average + (value - average) * mu, value), s1, s2
+    pace = tl.load(o + OWN + 3)
+    moved = value * (1 - tl.load(o + OWN) * eta) - eta * _gradient(o, grad, value)
+    average = tl.where(mu != 1, average + (moved - average) * mu, moved)
+    return tl.where(pace != 1, value + (moved - value) * pace, moved), average, s1, s2
 
 
 @triton.jit
@@ -206,7 +208,8 @@ def _rprop(o: T, clock: T, value: T, grad: T, previous: T, size: T, s2: T) -> T:
     size = tl.where(size < least, least, size)
     size = tl.where(size > most, most, size)
     grad = tl.where(agreement < 0, 0.0, grad)
-    return value - tl.where(grad > 0, size, tl.where(grad < 0, -size, 0.0)), grad, size, s2
+    change = tl.where(grad > 0, size, tl.where(grad < 0, -size, 0.0))
+    return value - tl.load(o + OWN + 4) * change, grad, size, s2
 
 
 RULES = {
