@@ -36,6 +36,7 @@ class Guard:
         self._thread = 0  # The one that is at work.
         self._outer = Admits.CHANGES  # What the call around the present one admits.
         self._pause: Pause = nullcontext
+        self.barred: str | None = None  # Why no call may change anything for now.
 
     @property
     def is_mine(self) -> bool:
@@ -56,6 +57,8 @@ class Guard:
 
     def check(self, changes: bool) -> None:
         """Refuse a call from within another, where it cannot be right."""
+        if changes and self.barred:
+            raise ConflictError(self.barred)
         if self.admits < (Admits.CHANGES if changes else Admits.LOOKS):
             raise ConflictError(
                 f"The manager cannot be {'changed' if changes else 'looked at'} from the middle "
@@ -84,12 +87,32 @@ class Guard:
         finally:
             self.admits, self._pause = before
 
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Make other threads' changes wait, for a block of user code."""
+        _wait_for(self._turn)
+        try:
+            yield
+        finally:
+            self._turn.release()
+
+    @contextmanager
+    def barring(self, reason: str) -> Iterator[None]:
+        """For the thread that has the turn."""
+        self.barred = reason
+        try:
+            yield
+        finally:
+            self.barred = None
+
     def _run_outermost(self, changes: bool, act: Callable[..., T], args: tuple[Any, ...]) -> T:
         # On a GPU, a closure's backward pass runs its hooks on a thread that the closure waits for.
         has_turn = changes and (
             self._turn.acquire(False) or (not may_be_in_backward() and _wait_for(self._turn))
         )
         try:
+            if changes and self.barred:
+                raise ConflictError(self.barred)
             if not self.lock.acquire(False):
                 _wait_for(self.lock)
             try:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -14,13 +14,21 @@ from torch.utils.hooks import RemovableHandle
 
 from optimgr._columns import collector_paused
 from optimgr._distributed.ranks import engine_for
+from optimgr._edit import Edit
 from optimgr._errors import InvalidTypeError
 from optimgr._formats import MANAGER
 from optimgr._kernels.routing import Backends
 from optimgr._native import optimizers
 from optimgr._native.optimizers import STEPPED, OwnHook, hook_tables
 from optimgr._regions import Index
-from optimgr._results import CompactionResult, LoadResult, PruneResult, Stats, SyncResult
+from optimgr._results import (
+    CompactionResult,
+    LoadResult,
+    PruneResult,
+    Stats,
+    SurgeryResult,
+    SyncResult,
+)
 from optimgr._schedules import attach, layers
 from optimgr._step import gradients
 from optimgr._table import Group, groups, keyed
@@ -38,7 +46,7 @@ from optimgr._verbs import (
 )
 from optimgr._verbs.freezing import Freezing
 from optimgr._verbs.placement import GroupRef
-from optimgr._verbs.requests import OptimizerRef, Request
+from optimgr._verbs.requests import OptimizerRef, Request, position_of
 from optimgr._verbs.snapshots import Snapshot
 from optimgr._verbs.spec import Effect, local, verb
 from optimgr._verbs.targets import Target
@@ -216,6 +224,30 @@ class OptimizerManager(Optimizer):
         Among several optimizers, new ones go to `optimizer`, or stay unmanaged with a warning.
         """
         return self._team.edit(syncing.sync, keep_state, optimizer)
+
+    @local(Effect.LOCAL)
+    def surgery(
+        self, *, optimizer: OptimizerRef | None = None
+    ) -> AbstractContextManager[SurgeryResult]:
+        """A `with` block in which any code may rebuild, resize, copy or replace parameters.
+
+        At its end, even by an exception, the manager does what `sync` does, and each element that
+        was copied from a managed one has that one's state, step count and frozen status. Editing
+        in place keeps state too. All else is fresh, and pending gradients do not follow. A tensor
+        under a new name joins the group of its main source. Steps and changes are refused inside.
+        """
+        from optimgr._surgery import block
+
+        if optimizer is not None:
+            position_of(self._team.tables, optimizer)
+        return block.following(self._team.stores, optimizer, self._end_surgery)
+
+    @verb(Effect.SYNCS, ordered=False, in_plans=False, name="surgery")
+    def _end_surgery(
+        self, write: Callable[[Edit], SurgeryResult], picks: list[Any]
+    ) -> SurgeryResult:
+        """`picks` is only for the ranks to compare."""
+        return self._team.edit(write)
 
     # Freezing
 

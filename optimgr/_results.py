@@ -49,6 +49,19 @@ class SyncResult:
     replaced: tuple[str, ...]
 
 
+@attrs.define
+class SurgeryResult:
+    """It is filled in when the block ends. The first three are as in a `SyncResult`.
+
+    `inherited` says, for each name that was added or replaced, how many elements kept state.
+    """
+
+    added: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+    replaced: tuple[str, ...] = ()
+    inherited: dict[str, int] = attrs.Factory(dict)
+
+
 @attrs.frozen
 class LoadResult:
     """The names of what was not loaded.

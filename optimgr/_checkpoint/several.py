@@ -1,4 +1,4 @@
-"""One checkpoint for several optimizers. It has the form of one optimizer's with all their groups."""
+"""One checkpoint for several optimizers. It has the form of one's with all their groups."""
 
 from collections.abc import Mapping
 from itertools import count
@@ -53,7 +53,7 @@ def join(tables: Tables, parts: list[Saved]) -> Saved:
 
 
 def split(tables: Tables, saved: Any) -> list[Any]:
-    """A checkpoint for each. It also takes their separate ones, in the form that they were given."""
+    """A checkpoint for each. It also takes their separate ones, in the form that they came in."""
     if isinstance(saved, list | tuple) and tables[0].key is not None:
         return _matched(tables, dict(enumerate(saved)))
     if not isinstance(saved, Mapping):

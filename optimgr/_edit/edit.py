@@ -17,6 +17,7 @@ from optimgr._edit.storage import resize_in_place
 from optimgr._errors import postponed, warn
 from optimgr._guard import Admits
 from optimgr._kernels.layout import facts_of, has_memory, is_raw
+from optimgr._optimizers.rule import Group
 from optimgr._schedules import Share
 from optimgr._state import ParamState, Splice, StateStore, conforming, entries, memory
 from optimgr._table import GroupRecord, copy_keys
@@ -143,15 +144,16 @@ class Edit:
         """The heir takes over the slot's place in its group, its names and its frozen status."""
         table, slots = self.table, np.array([slot])
         if heir is table.tensors[slot]:
-            return self._exchange(
-                slot, self._suited(state, heir, slot), partial(self._reshape, slot)
-            )
+            state = self._suited(state, heir, table.options_of(slot))
+            return self._exchange(slot, state, partial(self._reshape, slot))
         self._expect([heir])
         if other := table.slot_of(heir):
             self.store.entry(other)  # State that it was given by hand outlasts its slot.
         self._release_owners_at(slots)
         change = partial(table.rebind, slot, heir, name, bool(table.frozen_now(slots)[0]))
-        return self._exchange(slot, self._suited(state, heir, other or slot), change)
+        return self._exchange(
+            slot, self._suited(state, heir, table.options_of(other or slot)), change
+        )
 
     def move(self, slots: Ints, record: GroupRecord) -> None:
         if len(slots := slots[self.table.columns.group[slots] != record.key]):
@@ -230,8 +232,31 @@ class Edit:
                 resize_in_place(tensor, values)
                 table.note_layout(slot)
 
-        suited = self._suited(state, tensor if values is None else values, slot)
+        suited = self._suited(state, tensor if values is None else values, table.options_of(slot))
         self._exchange(slot, suited, resize)
+
+    def install(
+        self,
+        tensor: Tensor,
+        state: ParamState,
+        group: Group,
+        *,
+        frozen: bool | None,
+        regional: bool,
+    ) -> None:
+        """Give other state to a tensor that this edit may be adding. None leaves `frozen` as it is."""
+        table, store, state = self.table, self.store, self._suited(state, tensor, group)
+
+        @self.then
+        def _() -> None:
+            store.drop(slots := table.slots_of([tensor]))
+            table.note_layout(slot := int(slots[0]))
+            store.put(slot, state)
+            store.begin(slots)
+            if frozen or (frozen is not None and table.columns.frozen[slot]):
+                table.set_frozen(slots, frozen)
+            if regional:
+                table.mark_regional(slots)
 
     def splice(self, slot: int, splice: Splice, fill: Tensor | complex) -> None:
         """Resize by copying the tensor, and all that travels with it."""
@@ -254,7 +279,7 @@ class Edit:
         self.then(self.store.begin, slots)
 
     def _reshape(self, slot: int) -> None:
-        """After `.data` was assigned. While an old loss is alive, autograd expects the old shape."""
+        """After `.data` was assigned. While an old loss lives, autograd expects the old shape."""
         self.table.note_new_shape(slot)
         tensor = self.table.tensors[slot]
         if is_raw(tensor) and tensor.is_leaf and has_memory(tensor) and not tensor.is_inference():
@@ -282,8 +307,8 @@ class Edit:
         if (unlisted := self.table.unlisted) and not unlisted.keys().isdisjoint(map(id, tensors)):
             conforming.settle(self.table, self.store)
 
-    def _suited(self, state: ParamState, tensor: Tensor, slot: int) -> ParamState:
-        items = entries.suited(state.entry, tensor, self.table.options_of(slot), self.table.rule)
+    def _suited(self, state: ParamState, tensor: Tensor, group: Group) -> ParamState:
+        items = entries.suited(state.entry, tensor, group, self.table.rule)
         return attrs.evolve(state, entry=state.entry | items) if items else state
 
     def _release_owners_at(self, slots: Ints) -> None:

@@ -261,6 +261,15 @@ class Rule:
             return key == "step" or key in self.scalar_keys or (value.ndim == 0 and len(shape) > 0)
         return isinstance(value, int | float)
 
+    def divides(self, entry: Entry, shape: torch.Size) -> bool:
+        """Whether each item is a plain plane or one number, so that elements can take their share."""
+        return all(
+            value is None
+            or self.is_scalar(key, value, shape)
+            or (self.is_plane(key, value, shape) and type(value) is Tensor)
+            for key, value in entry.items()
+        )
+
     def steps_taken(self, entry: Entry) -> int:
         """For one that counts none: its first step, which makes the planes, is unlike the rest."""
         return int(any(entry.get(plane.key) is not None for plane in self.planes))

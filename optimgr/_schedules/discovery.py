@@ -51,7 +51,7 @@ def columns_of(scheduler: Scheduler, groups: int) -> list[Column]:
 
 
 def with_built_entries(template: Share, scaled: Share, old: Rate, new: Rate, group: Group) -> Share:
-    """`scaled` with the constructor's entries for `group`, wherever it gets the template's right."""
+    """`scaled` with the constructor's entries for `group`, where it gets the template's right."""
     columns = [c for c in scaled.entries if c.kind is Kind.BUILT and c.scheduler is not None]
     entries = dict(scaled.entries)
     for scheduler in {id(column.scheduler): column.scheduler for column in columns}.values():

@@ -143,9 +143,10 @@ class Share:
                 bases.insert(0, entry)
             elif column.name == "base_lrs" and isinstance(column.scheduler, OneCycleLR):
                 bases.insert(0, self.options.get("max_lr", entry))
+            elif isinstance(column.scheduler, SWALR) and has_lost_base(self.options):
+                continue
             elif column.kind is Kind.BASE or (column.name, column.kind) == ("base_lrs", Kind.BOUND):
-                if not (isinstance(column.scheduler, SWALR) and has_lost_base(self.options)):
-                    bases.append(entry)
+                bases.append(entry)
         marked = None if has_lost_base(self.options) else self.options.get("initial_lr")
         return bases[0] if bases else self.options.get("max_lr", marked)
 

@@ -31,10 +31,13 @@ class StateMapping(MutableMapping[Any, Entry]):
     ) -> None:
         self._loose, self._clocks, self._table, self._guard = loose, clocks, table, guard
         self._packer: Packer | None = packer
+        self.on_lending: Callable[[int, Entry], None] | None = None  # Sees packed state go.
 
     def lend(self, slot: int) -> Entry:
         assert self._packer is not None
         entry = self._loose[self._table.tensors[slot]] = self._packer.lend(slot)
+        if self.on_lending is not None:
+            self.on_lending(slot, entry)
         return entry
 
     def dissolve(self) -> None:
@@ -123,6 +126,8 @@ class StateMapping(MutableMapping[Any, Entry]):
         return act(*args)
 
     def _overwrite(self, slots: Any, entries: dict[Any, Entry]) -> None:
+        for slot in slots.tolist() if self.on_lending else ():
+            self.lend(slot)
         if self._packer is not None:
             self._packer.release(slots)
         self._loose.update(entries)

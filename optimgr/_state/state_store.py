@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -83,6 +83,8 @@ class StateStore:
     def adopt(self) -> None:
         """For when `optimizer.state` was replaced, as `load_state_dict` does."""
         if isinstance(self.mapping, StateMapping):
+            if self.mapping.on_lending is not None:
+                self.dissolve()
             old, self.mapping = weakref.ref(self.mapping), None
             self.mapping = old()
             self.dissolve()  # If someone still holds it.
@@ -92,6 +94,11 @@ class StateStore:
     def dissolve(self) -> None:
         if isinstance(self.mapping, StateMapping):
             self.mapping.dissolve()
+
+    def on_lending(self, note: Callable[[int, Entry], None] | None) -> None:
+        """Have `note` see each packed entry before anyone else can."""
+        if isinstance(self.mapping, StateMapping):
+            self.mapping.on_lending = note
 
     # Reading one parameter's state. None of this changes what the state stands for.
 
@@ -116,12 +123,12 @@ class StateStore:
 
     def clocks(self, slot: int, *, looking: bool = False) -> Clocks | None:
         """The slot's clocks by cell, if it has any."""
-        return (held := self._held(slot, looking=looking)) and held.by_cell()
+        return (held := self.held_clocks(slot, looking=looking)) and held.by_cell()
 
     def has_clocks(self, slot: int) -> bool:
-        return self._held(slot) is not None
+        return self.held_clocks(slot) is not None
 
-    def _held(self, slot: int, *, looking: bool = False) -> Clocks | None:
+    def held_clocks(self, slot: int, *, looking: bool = False) -> Clocks | None:
         """As they are kept, after what the user did to the entry."""
         if (clocks := self._clocks.get(slot)) is None:
             return None
@@ -145,7 +152,7 @@ class StateStore:
 
     def _all_held(self) -> Iterator[tuple[int, Clocks]]:
         for slot in filter(self.table.columns.group.__getitem__, list(self._clocks)):
-            if held := self._held(slot, looking=True):
+            if held := self.held_clocks(slot, looking=True):
                 yield slot, held
 
     def grids(self) -> Iterator[Tensor]:
@@ -153,7 +160,7 @@ class StateStore:
         return (grid for _, held in self._all_held() for grid in held.all_grids)
 
     def grids_of(self, slot: int) -> list[Tensor]:
-        held = self._held(slot, looking=True)
+        held = self.held_clocks(slot, looking=True)
         return held.all_grids if held else []
 
     def had_uneven_clocks(self, slot: int) -> bool:
@@ -183,7 +190,7 @@ class StateStore:
 
     def amend(self, slot: int, items: Entry, offloaded: tuple[str, ...] | None = None) -> Entry:
         """Add to loose state or replace some of it, in the dict that it has."""
-        clocks, entry = self._held(slot), self.loose.setdefault(self.table.tensors[slot], {})
+        clocks, entry = self.held_clocks(slot), self.loose.setdefault(self.table.tensors[slot], {})
         entry.update(items)
         if clocks is not None:
             clocks.attach(entry)
@@ -223,7 +230,7 @@ class StateStore:
 
     def open_unfrozen(self, slot: int, frozen: Tensor) -> Clocks | None:
         """One clock for all that is not `frozen`, for `set_clocks` to take back, if one will do."""
-        held = self._held(slot)
+        held = self.held_clocks(slot)
         if held and held.resting and held.resting[0] is frozen:
             return held.reopened()
         if held and held.uneven_outside is frozen:
@@ -235,7 +242,7 @@ class StateStore:
 
     def open_columns(self, slot: int, depth: int = 0) -> Clocks | None:
         """Clocks of one row for all, at least `depth` deep within it, if they will do."""
-        held, tensor = self._held(slot), self.table.tensors[slot]
+        held, tensor = self.held_clocks(slot), self.table.tensors[slot]
         if tensor.shape[1:].numel() < _LONG_ROW or (held and (held.resting or held.rows_differ)):
             return None
         if held is None:

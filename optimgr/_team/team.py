@@ -43,7 +43,7 @@ def optimizers_in(wrapped: Wrapped) -> dict[Any, Optimizer]:
 
 
 class Team:
-    """The optimizers keep it alive, so it refers to them only weakly. Its lists go in their order."""
+    """The optimizers keep it alive, so it refers to them weakly. Its lists go in their order."""
 
     def __init__(self, wrapped: Wrapped, model: nn.Module | None, *, track_grads: bool) -> None:
         """It leaves the optimizers as they are."""
@@ -179,4 +179,7 @@ class Team:
         # An optimizer may have outlived the manager and the others.
         for i in reversed([i for i, each in enumerate(self.optimizers) if each is None]):
             del self.tables[i], self.stores[i], self.steppers[i], self.wirings[i]
-        add(param_group, optimizer=self.tables.index(table))
+        if self.guard.barred:  # It counts as an edit by hand, which the end of a surgery follows.
+            type(table.optimizer).add_param_group(table.optimizer, param_group)
+        else:
+            add(param_group, optimizer=self.tables.index(table))

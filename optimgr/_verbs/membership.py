@@ -110,7 +110,7 @@ def place(
     *,
     thawed: bool = False,
 ) -> dict[Edit, list[Tensor]]:
-    """Move managed tensors and take in `new` ones. Returns them by the optimizer that they go to."""
+    """Move managed tensors and take in `new` ones. Returns them by their new optimizer."""
     group, given, to = asked.group, asked.options, asked.destination(edit)
     if new and to is None:
         raise requests.ambiguous(edit.tables, edit.table.describe(new[0]))
@@ -190,6 +190,7 @@ def check_trainable(table: ParamTable, tensors: Iterable[Tensor]) -> None:
             )
         if not rule.takes(tensor):
             raise InvalidValueError(
-                f"{table.title} trains only matrices, and {table.describe(tensor)} is none. Give it "
+                f"{table.title} trains only matrices, and {table.describe(tensor)} is none. "
+                "Give it "
                 "to another optimizer."
             )

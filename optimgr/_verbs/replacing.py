@@ -134,7 +134,7 @@ def _for_other_managers(
 def _by_optimizer(
     edit: Edit, owners: dict[Tensor, Edit], rest: list[Tensor]
 ) -> dict[Edit, list[Tensor]]:
-    """A leftover goes where an old tensor with as many dimensions was, or where all of them were."""
+    """A leftover goes where an old tensor with as many dimensions was, or where they all were."""
     found: dict[Edit, list[Tensor]] = {}
     for tensor in rest:
         alike = {each for old, each in owners.items() if old.ndim == tensor.ndim}

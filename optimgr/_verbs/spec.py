@@ -42,16 +42,18 @@ class VerbSpec:
 VERBS: dict[str, VerbSpec] = {}  # Filled in as the manager declares them.
 
 
-def verb(effect: Effect, *, ordered: bool, in_plans: bool) -> Callable[[F], F]:
-    """Declare a method of the manager. See `VerbSpec`."""
+def verb(effect: Effect, *, ordered: bool, in_plans: bool, name: str = "") -> Callable[[F], F]:
+    """Declare a method of the manager. See `VerbSpec`. `name` is the one that users know it by."""
     changes, reports = effect >= Effect.LOCAL, effect is Effect.REPORTS
     settling = changes and effect is not Effect.SYNCS
     concerns_ranks = effect not in (Effect.REPORTS, Effect.CLEARS, Effect.LOCAL, Effect.REDIRECTS)
     outdates_graphs = effect >= Effect.REDIRECTS
 
     def declare(method: F) -> F:
-        spec = VerbSpec(name=method.__name__, effect=effect, ordered=ordered, in_plans=in_plans)
-        VERBS[spec.name] = spec
+        spec = VerbSpec(
+            name=name or method.__name__, effect=effect, ordered=ordered, in_plans=in_plans
+        )
+        VERBS[method.__name__] = spec
 
         def carry_out(manager: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             (team := manager._team).catch_up(settling=settling)

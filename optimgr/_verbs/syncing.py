@@ -20,9 +20,8 @@ Home: TypeAlias = tuple[Edit, GroupRecord | None]  # None stands for the first g
 
 
 def sync(edit: Edit, keep_state: bool, optimizer: OptimizerRef | None) -> SyncResult:
-    survey, to = Survey(edit), requests.chosen(edit, optimizer)
-    takers = (p for p in survey.newcomers if to and (not survey.others or to.table.rule.takes(p)))
-    survey.write({tensor: (to, None) for tensor in takers if to}, "sync", keep_state)
+    survey = Survey(edit)
+    survey.write(survey.homes_in(requests.chosen(edit, optimizer)), "sync", keep_state)
     return survey.apply()
 
 
@@ -104,6 +103,19 @@ class Survey:
             for _, name in _vanished(other, other.everything().tolist(), inside):
                 free.pop(id(tree.find_renamed(present, name)), None)  # It is for that one's sync.
         self.newcomers = targets.unmanaged(tables, free.values())
+
+    def leave_out(self, tensors: list[Tensor]) -> None:
+        """These newcomers stay unmanaged, in later calls too."""
+        out = set(tensors)
+        self.newcomers = [tensor for tensor in self.newcomers if tensor not in out]
+        for table in self._edit.tables if tensors else ():
+            self._edit.then(table.names.forget, [], tensors)
+
+    def homes_in(self, to: Edit | None) -> dict[Tensor, Home]:
+        """The first group of `to`, for each newcomer that is not plainly for another manager."""
+        if to is None:
+            return {}
+        return {p: (to, None) for p in self.newcomers if not self.others or to.table.rule.takes(p)}
 
     def write(self, homes: Mapping[Tensor, Home], verb: str, keep_state: bool = False) -> None:
         """Newcomers without a home stay unmanaged."""
