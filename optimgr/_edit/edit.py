@@ -244,7 +244,7 @@ class Edit:
         frozen: bool | None,
         regional: bool,
     ) -> None:
-        """Give other state to a tensor that this edit may be adding. None leaves `frozen` as it is."""
+        """Give other state to a tensor that this edit may be adding. `frozen` may be left be."""
         table, store, state = self.table, self.store, self._suited(state, tensor, group)
 
         @self.then

@@ -262,7 +262,7 @@ class Rule:
         return isinstance(value, int | float)
 
     def divides(self, entry: Entry, shape: torch.Size) -> bool:
-        """Whether each item is a plain plane or one number, so that elements can take their share."""
+        """Whether each item is a plain plane or one number, so that elements can share it out."""
         return all(
             value is None
             or self.is_scalar(key, value, shape)

@@ -17,7 +17,7 @@ _serials = count()
 
 
 def storage_of(tensor: Any) -> torch.UntypedStorage | None:
-    """It stays one object for as long as any tensor uses it. None if it does not hold the values."""
+    """It stays one object while any tensor uses it. None if it does not hold the values."""
     return tensor.untyped_storage() if isinstance(tensor, Tensor) and is_raw(tensor) else None
 
 

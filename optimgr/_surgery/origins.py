@@ -13,7 +13,7 @@ from optimgr._surgery.sources import Source
 
 
 class Origins:
-    """`own` is what a tensor was that stays with its shape. It counts where nothing was copied in."""
+    """A tensor that stays, with its shape, is its `own` source where nothing was copied in."""
 
     def __init__(self, tensor: Tensor, view: View, before: Source | None) -> None:
         self.tensor, self._view = tensor, view
@@ -80,7 +80,7 @@ class Origins:
 
     @cached_property
     def _labels(self) -> Tensor:
-        """A grid with 0 where nothing was copied in, and else a position among the traced, from 1."""
+        """A grid of positions among the traced, from 1. It has 0 where nothing was copied in."""
         dtype, device = torch.uint8 if len(self._traced) < 256 else torch.int32, self.tensor.device
         numbers = torch.arange(len(self._traced) + 1, device=device).to(dtype)
         labels = dict(zip(self._traced, numbers[1:], strict=True))

@@ -1,4 +1,4 @@
-"""The parameters as they were when a block began, with their state, whatever the block does to it."""
+"""The parameters as they were when a block began, with state that the block cannot change."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

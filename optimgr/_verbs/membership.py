@@ -191,6 +191,5 @@ def check_trainable(table: ParamTable, tensors: Iterable[Tensor]) -> None:
         if not rule.takes(tensor):
             raise InvalidValueError(
                 f"{table.title} trains only matrices, and {table.describe(tensor)} is none. "
-                "Give it "
-                "to another optimizer."
+                "Give it to another optimizer."
             )
