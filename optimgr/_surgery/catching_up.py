@@ -52,6 +52,8 @@ def catch_up(
             to.warm_up([tensor], main.warmup if kept[tensor] else (0, 0))
             predecessors[tensor] = main.tensor
     hold_successors(edit, predecessors)
+    for store in edit.stores:  # What was swapped into `param_groups` has lost nothing to warn of.
+        edit.then(lambda store: store.begin(store.table.take_arrivals()), store)
     result = survey.apply()
     inherited = dict.fromkeys([*result.added, *result.replaced], 0)
     for table in edit.tables:

@@ -18,7 +18,7 @@ class Warmups:
         self._running = 0
 
     def __bool__(self) -> bool:
-        return self._running > 0
+        return bool(self._running)
 
     def slots(self) -> Ints:
         return np.flatnonzero(self._rows[:, 1])

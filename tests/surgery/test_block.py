@@ -79,7 +79,7 @@ def test_a_frozen_block_and_its_held_statistics_are_copied_as_such():
         model[0][1].weight = nn.Parameter(model[0][1].weight.data.clone())
     model.train()
     assert manager.is_frozen(["0", "2"])
-    assert not (model[0][1].training or model[2][1].training or model[0][1].weight.requires_grad)
+    assert not any([model[0][1].training, model[2][1].training, model[0][1].weight.requires_grad])
     manager.thaw("2")
     assert (model[0][1].training, model[2][1].training) == (False, True)
     assert_same(manager.state[model[2][0].weight], manager.state[model[0][0].weight], exact=True)

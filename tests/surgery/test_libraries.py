@@ -107,7 +107,9 @@ def test_resizing_token_embeddings_while_the_last_loss_is_alive(tied, size):
 def test_pruning_an_attention_head():
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "num_attention_heads": 4, "intermediate_size": 8}
-    model = transformers.BertModel(transformers.BertConfig(20, num_hidden_layers=1, **sizes))
+    model = transformers.BertModel(
+        transformers.BertConfig(vocab_size=20, num_hidden_layers=1, **sizes)
+    )
     manager, kept = trained(model), torch.tensor([0, 1, 4, 5, 6, 7])
     before, attention = states(manager, model), model.encoder.layer[0].attention
     cut = transformers.pytorch_utils.prune_linear_layer
@@ -146,6 +148,7 @@ def test_peft_adds_merges_and_deletes_adapters(safe_merge):
 
 
 @pytest.mark.ecosystem
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("as_one", [True, False])
 @pytest.mark.parametrize("verb", ["duplicate", "split", "remove"])
 def test_gsplat_edits_the_optimizers_itself(verb, as_one):

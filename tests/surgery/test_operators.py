@@ -40,7 +40,8 @@ def row_by_row(result, a, b):
 
 
 def shuffled_in_place(a, b):
-    (result := a.clone())[[1, 2, 3, 0]] = result.clone()
+    result = a.clone()
+    result[[1, 2, 3, 0]] = result.clone()
     return result
 
 
@@ -117,7 +118,8 @@ class Scene:
 
     def step(self, *names):
         for name in names:
-            (p := self.model[name]).grad = torch.randn_like(p)
+            p = self.model[name]
+            p.grad = torch.randn_like(p)
             self.twins[name].step(p.grad, ~self.manager.frozen_mask(p).expand(p.shape))
         self.manager.step()
         self.manager.zero_grad()
