@@ -25,7 +25,7 @@ _POSITIONS = [*range(512), *(int(512 * 1.02**i) for i in range(600))]
 
 
 def has_own_step(scheduler: Scheduler) -> bool:
-    return not is_torchs(getattr(type(scheduler), "step", None))
+    return not is_torchs(next((c for c in type(scheduler).__mro__ if "step" in vars(c)), None))
 
 
 def progress(scheduler: Scheduler) -> int:

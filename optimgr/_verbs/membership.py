@@ -116,7 +116,7 @@ def place(
         raise requests.ambiguous(edit.tables, edit.table.describe(new[0]))
     sources = [(each, slots) for each, slots in zip(edit.each, parts, strict=True) if len(slots)]
     # Such a call means "as before, but for this", where a plain one means "exactly that group".
-    by_kind = bool(given) or sum(len(each.table.by_group(slots)) for each, slots in sources) > 1
+    by_kind = bool(given) or len(sources) > 1
     placements, placed = {each: Placement(each) for each in edit.each}, dict[Edit, list[Tensor]]()
     moves, leavers = list[tuple[Edit, GroupRecord, Ints]](), list[tuple[Edit, int]]()
     for each, slots in sources or [(to or edit, parts[0])]:

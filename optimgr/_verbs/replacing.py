@@ -51,6 +51,7 @@ def replace(edit: Edit, old: Target, new: Target, how: Replacing) -> None:
         is_passed_on = id(before) not in staying and id(after) in arrivals
         if (owner := owners.get(before)) is None or not (is_passed_on or before is after):
             continue
+        membership.check_initialised(owner.table, after)
         slot, survivors = owner.table.slot_of(before), how.survivors
         is_alike = owner.table.layout_of(slot).shape == after.shape
         if before is after and is_alike and (survivors is None or len(pairs) > 1):

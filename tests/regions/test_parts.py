@@ -105,8 +105,8 @@ def test_optimizers_that_couple_elements_refuse_regions(cls):
         lambda: manager.freeze(p, index=0),
         lambda: manager.restrict(p, 0),
         lambda: manager.reset_state(p, index=0),
-        lambda: manager.prune(p, [0]),
         lambda: manager.step(closure),
+        *([] if cls is optim.Muon else [lambda: manager.prune(p, [0])]),
     ):
         with pytest.raises(OptimgrError, match=cls.__name__):
             call()

@@ -10,6 +10,7 @@ import torch
 import optimgr
 from optimgr._bench.cli import main
 from optimgr.lightning import OptimizerManagerCallback
+from optimgr.transformers import OptimizerManagerCallback as TrainerCallback
 
 PINNED = Path(__file__).with_name("names.txt")
 
@@ -31,11 +32,23 @@ def offered():
         for name, member in vars(cls).items():
             if name in dunders or not name.startswith("_"):
                 yield spelt(f"{cls.__name__}.{name}", member)
+    for name in "__init__", "manager":
+        yield spelt(f"transformers.OptimizerManagerCallback.{name}", vars(TrainerCallback)[name])
     for name in ["__init__", "forward", "put", "remove", "ids", "rows", "__len__", "__contains__"]:
         yield spelt(f"KeyedEmbedding.{name}", getattr(optimgr.KeyedEmbedding, name))
     moved = manager.prune(manager.groups[0], [0], keep_order=False)
     loaded, stats = manager.load_state_dict(manager.state_dict()), manager.stats()
-    for result in stats, stats.backends[0], loaded, manager.sync(), manager.compact(), moved:
+    with manager.surgery() as changes:
+        pass
+    for result in (
+        changes,
+        stats,
+        stats.backends[0],
+        loaded,
+        manager.sync(),
+        manager.compact(),
+        moved,
+    ):
         yield f"{type(result).__name__}: {', '.join(attrs.fields_dict(type(result)))}"
 
 

@@ -179,7 +179,6 @@ EARLIER = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Detected call")
 @pytest.mark.parametrize("earlier", EARLIER)
 @pytest.mark.parametrize("at", [0, 2, 6])
 @pytest.mark.parametrize("build", [swa_as_lightning_builds_it, lambda o: SWALR(o, 0.005, 4)])
@@ -190,6 +189,8 @@ def test_groups_join_weight_averaging_that_took_over(earlier, at, build):
         pair.add("1")
     pair.scheduler, pair.reference, pair.tick = build(pair.manager), build(pair.stock), counted
     pair.manager.attach(pair.scheduler)
+    pair.manager.step()
+    pair.stock.step()
     pair.step(at)
     pair.add("2")
     pair.step(5)

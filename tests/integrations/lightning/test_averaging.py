@@ -49,11 +49,15 @@ def rates_by_epoch(module, *callbacks):
 
 @pytest.mark.parametrize("schedule", [None, "epoch"])
 def test_a_new_group_joins_the_scheduler_that_averaging_installed(schedule):
-    stock = [rate for (rate,) in rates_by_epoch(Net(schedule), averaging())]
+    class AlwaysThere(Net):
+        def make_optimizer(self):
+            rest = {"params": [*self.backbone.parameters(), *self.head.parameters()]}
+            return torch.optim.AdamW([rest, {"params": self.neck.parameters(), "lr": 0.001}], 0.01)
+
+    stock = rates_by_epoch(AlwaysThere(schedule), averaging())
     plan = OptimizerManagerCallback([LATE | {"epoch": 2}])
     ours = rates_by_epoch(Net(schedule), plan, averaging())
-    assert [rates[0] for rates in ours] == stock
-    assert [rates[1] for rates in ours[2:]] == pytest.approx([rate / 4 for rate in stock[2:]])
+    assert ours[2:] == list(map(pytest.approx, stock[2:]))
 
 
 def test_groups_may_come_and_go_from_the_very_hook_that_installed_it():

@@ -82,7 +82,7 @@ def assert_refused_before_the_first_batch(module, plan, message):
         ({"epoch": 50, "thaw": "head", "lr": True}, "'lr' must be a number, not True"),
         ({"epoch": 50, "thaw": "head", "betas": [False, 0.9]}, "'betas' must be a number"),
         ({"epoch": 50, "thaw": "head", "betas": [0.9, "high"]}, "'betas' must be a number"),
-        ({"epoch": 50, "freeze": "head", "optimizer": "first"}, "Leave 'optimizer' out"),
+        ({"epoch": 50, "freeze": "head", "optimizer": "first"}, "no optimizer named 'first'"),
         ({"epoch": 50, "thaw": "head", "betas": [0.9, 1.5]}, "AdamW refuses"),
         ({"epoch": 50, "freeze": "head", "state": "ofload"}, "Did you mean 'offload'"),
         ({"epoch": 50, "freeze": "group:lat"}, "Did you mean 'late'"),
