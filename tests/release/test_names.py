@@ -55,6 +55,8 @@ def offered():
 def extends(new, old):
     """Whether a signature has only gained keywords and defaults."""
     ours, theirs = (re.findall(r"[^(), ]+", line) for line in (new, old))
+    if ours[-1] == theirs[-1] == "**options":
+        ours, theirs = ours[:-1], theirs[:-1]
     pairs = zip(ours, theirs, strict=False)
     is_kept = all(a == b or ("=" not in b and a.startswith(f"{b}=")) for a, b in pairs)
     return (
