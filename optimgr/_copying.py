@@ -9,6 +9,7 @@ from torch import Tensor
 
 from optimgr._kernels.layout import is_one_stretch, require_memory
 from optimgr._native.pages import on_huge_pages
+from optimgr._native.tensors import encoding_of, with_encoding
 
 _LARGE = 32 << 20  # Bytes. malloc maps such memory anew, and its page faults outlast the copying.
 
@@ -28,6 +29,8 @@ def cloned(value: Any, device: torch.device | str | None = None) -> Any:
         return mapped(lambda _, item: cloned(item, device), value)
     if not isinstance(value, Tensor):
         return copy.deepcopy(value)
+    if type(value) is not Tensor and (parts := encoding_of(value)):  # Its own copies may share.
+        return with_encoding(value, cloned(parts, device))
     require_memory(value)
     with torch.inference_mode(False):  # Its tensors could not be updated afterwards.
         if type(value) is Tensor and is_one_stretch(value) and value.nbytes > _LARGE:
@@ -44,3 +47,9 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from tensors_in(item)
+
+
+def bytes_of(tensor: Tensor) -> int:
+    if type(tensor) is not Tensor and (parts := encoding_of(tensor)):
+        return sum(map(bytes_of, parts.values()))
+    return tensor.numel() * tensor.itemsize

@@ -10,8 +10,9 @@ from torch.utils.hooks import RemovableHandle
 from optimgr._edit import Edit
 from optimgr._errors import warn
 from optimgr._guard import Guard
-from optimgr._native.optimizers import STEPPED, OwnHook, is_step_watched
+from optimgr._native.optimizers import STEPPED, OwnHook, give_hook_tables, is_step_watched
 from optimgr._state import StateStore, catch_up, conform, memory, unparked
+from optimgr._state.mapping import StateMapping
 from optimgr._step.gradients import refuse_extras
 from optimgr._step.stepper import Stepper
 from optimgr._table import METADATA_KEY, GroupWatch, ParamTable, roster
@@ -31,12 +32,16 @@ class Wiring:
         """Standing in for its `add_param_group` also marks the optimizer as taken."""
         optimizer = self._table.optimizer
         plain = type(optimizer).add_param_group
+        give_hook_tables(optimizer)
         vars(optimizer)["add_param_group"] = OwnHook(add_param_group, optimizer, plain)
         self.handles += [
             optimizer.register_step_pre_hook(OwnHook(self._before_step)),
             optimizer.register_load_state_dict_pre_hook(OwnHook(_before_load)),
             optimizer.register_load_state_dict_post_hook(OwnHook(self._after_load)),
         ]
+        for inner in self._table.nest.inner.values():  # SAM's two halves bypass its own `step`.
+            give_hook_tables(inner)
+            self.handles.append(inner.register_step_pre_hook(OwnHook(self._before_inner_step)))
         if not self._table.rule.stock:
             self.handles.append(optimizer.register_step_post_hook(OwnHook(self._after_step)))
 
@@ -55,7 +60,8 @@ class Wiring:
     def disconnect(self) -> None:
         optimizer = self._table.optimizer
         self._store.dissolve()
-        optimizer.state = self._store.loose  # type: ignore[assignment]
+        if isinstance(optimizer.state, StateMapping):
+            optimizer.state = self._store.loose
         self._table.close()
         for handle in self.handles:
             handle.remove()
@@ -77,6 +83,10 @@ class Wiring:
             return (args[0], partial(checked, args[1]), *args[2:]), kwargs
         closure = kwargs.get("closure")
         return args, kwargs if closure is None else {**kwargs, "closure": partial(checked, closure)}
+
+    def _before_inner_step(self, *_: Any) -> None:
+        if not self._stepper.is_stepping:
+            self._guard.run(True, self._stepper.check_for_own_step)
 
     def _check(self) -> None:
         self._stepper.check_for_own_step()

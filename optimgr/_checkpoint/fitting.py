@@ -12,10 +12,11 @@ from optimgr._checkpoint.metadata import Kind, Metadata, is_count, outline
 from optimgr._checkpoint.reading import WHOLE_ROUTE, Checkpoint
 from optimgr._columns import Ints
 from optimgr._errors import InvalidValueError, suggest
+from optimgr._kernels.layout import NO_SHAPE_YET, Layout
 from optimgr._optimizers.known import rule_for
 from optimgr._optimizers.rule import Rule
 from optimgr._results import LoadResult
-from optimgr._table import ParamTable, Tables, keyed, model as tree
+from optimgr._table import ParamTable, Tables, keyed, model as tree, rewriting
 from optimgr._verbs import membership
 
 _Named = Mapping[str, Tensor]
@@ -114,8 +115,8 @@ def _fit(
 
 def _misfit(rule: Rule, tensor: Tensor, entry: Mapping[str, Any], kind: Kind | None) -> str | None:
     """Why `entry` cannot be the state of `tensor`, if it cannot."""
-    shape = tensor.shape
-    if kind is not None:
+    shape = Layout.of(tensor).shape
+    if kind is not None and (entry or kind.shape != list(NO_SHAPE_YET)):
         if list(shape) != kind.shape:
             return f"saved with shape {tuple(kind.shape)}, now {tuple(shape)}"
         if (found := outline(entry)) != kind.state:
@@ -227,6 +228,11 @@ def _match(
         for position in metadata.generated:
             sources[position] = numbered
     tensors = list(map(_look_up, sources, names))
+    if lost := [position for position, tensor in enumerate(tensors) if tensor is None]:
+        taken = set(tensors)
+        for position in lost:
+            renamed = _look_up_renamed(in_model, names[position])
+            tensors[position] = None if renamed in taken else renamed
     left = np.setdiff1d(slots, table.slots_of([t for t in tensors if t is not None]))
     if metadata is not None and len(left):
         gone = {*metadata.unmanaged, *metadata.departed, *company.elsewhere}
@@ -238,6 +244,11 @@ def _look_up(known: Mapping[str, Tensor], name: str) -> Tensor | None:
     if name in known:
         return known[name]
     return next((known[each] for each in tree.spellings(name) if each in known), None)
+
+
+def _look_up_renamed(in_model: _Named, name: str) -> Tensor | None:
+    found = (rewriting.find_renamed(in_model, each) for each in tree.spellings(name))
+    return next((tensor for tensor in found if tensor is not None), None)
 
 
 def _numbered(table: ParamTable, metadata: Metadata, slots: Ints) -> dict[str, Tensor]:
@@ -261,6 +272,6 @@ def _numbered(table: ParamTable, metadata: Metadata, slots: Ints) -> dict[str, T
 def _dismissed(table: ParamTable, gone: set[str], in_model: _Named, slots: Ints) -> list[int]:
     """Those of `slots` that the saved run did without, or that the model no longer holds."""
     present = {table.slot_of(tensor) for tensor in in_model.values()}
-    named = {table.slot_of(in_model[name]) for name in gone & in_model.keys()}
+    named = {table.slot_of(_look_up_renamed(in_model, name)) for name in gone}
     named |= table.names.last_seen.keys() - present
     return [slot for slot in slots.tolist() if slot in named or table.names.given.get(slot) in gone]

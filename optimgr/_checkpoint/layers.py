@@ -29,8 +29,9 @@ def find(table: ParamTable, names: list[str]) -> dict[str, tuple[nn.Module, nn.M
         return {}
     parents, modules = table.holds.layers(), dict(tree.modules(table.model))
     known = {name: (layer, parents[layer]) for name, layer in held_by_name(table).items()}
-    for path in modules.keys() & names:
-        known[path] = modules[path], modules[path.rpartition(".")[0]] if path else None
+    for name in names:
+        if (path := next((p for p in tree.spellings(name) if p in modules), None)) is not None:
+            known[name] = modules[path], modules[path.rpartition(".")[0]] if path else None
     return {name: known[name] for name in names if name in known}
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optimgr._checkpoint import fitting, layers, reading, regrouping, several, staging
+from optimgr._checkpoint import by_class, fitting, layers, reading, regrouping, several, staging
 from optimgr._checkpoint.fitting import Fit, Matching
 from optimgr._checkpoint.hooks import Hooks
 from optimgr._checkpoint.metadata import Metadata
@@ -61,7 +61,9 @@ def _as_dict(saved: object) -> dict[str, Any]:
 
 
 def _read(table: ParamTable, saved: dict[str, Any], strict: bool) -> Checkpoint:
-    metadata = (checkpoint := reading.read(saved, strict=strict)).metadata
+    metadata = (
+        checkpoint := reading.read(by_class.with_groups(table, saved), strict=strict)
+    ).metadata
     if strict and metadata is not None and metadata.optimizer != table.rule.name:
         raise InvalidValueError(
             f"This checkpoint is from {metadata.optimizer}, and the manager wraps {table.title}. "
@@ -85,7 +87,7 @@ def _write(edit: Edit, hooks: Hooks, checkpoint: Checkpoint, fit: Fit, slots: In
     if table.rule.stock:
         edit.then(regrouping.write, table, staged.drafts)
     else:
-        staging.load_by_class(edit, store, hooks, staged)
+        by_class.load(edit, store, hooks, staged)
 
     edit.restart_reshaped(slots.tolist())
     if metadata is not None:
@@ -139,4 +141,4 @@ def _restore_flags(table: ParamTable, metadata: Metadata, fit: Fit) -> None:
 
 def _set_requires_grad(tensor: Tensor, wanted: bool) -> None:
     if tensor.requires_grad != wanted and tensor.is_leaf and membership.can_require_grad(tensor):
-        tensor.requires_grad_(wanted)
+        tensor.requires_grad = wanted

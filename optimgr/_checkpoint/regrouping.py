@@ -77,6 +77,7 @@ def write(table: ParamTable, drafts: list[Draft]) -> None:
         if table.groups.named:
             options["param_names"] = table.listed_names(table.slots_of(params))
     table.optimizer.param_groups[:] = [group.record.options for group in drafts]
+    table.nest.share_groups()
 
 
 def commit(table: ParamTable, checkpoint: Checkpoint, fit: Fit, drafts: list[Draft]) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optimgr._checkpoint import layers, metadata, several
+from optimgr._checkpoint import by_class, layers, metadata, several
 from optimgr._checkpoint.hooks import Hooks, overrides
 from optimgr._checkpoint.metadata import Grids, GroupFacts, Kind, Metadata, dtype_name, outline
 from optimgr._columns import Ints, collector_paused
@@ -58,7 +58,8 @@ def _as_torch_would(
         groups.append(_plain({**group, "params": None}) | {"params": list(range(start, end))})
         start = end
     if overrides(optimizer, "state_dict"):
-        return {"state": {}, "param_groups": groups, **cloned(dict(optimizer.state_dict()), device)}
+        saved = {"state": {}, "param_groups": groups, **optimizer.state_dict()}
+        return cast(dict[str, Any], cloned(by_class.completed(store, slots, saved), device))
     copies = bulk.copies_of(store, slots, on_host=on_host)
     state = {position: entry for position, entry in enumerate(copies) if entry}
     others = {key: held for key, held in store.loose.items() if not isinstance(key, Tensor)}

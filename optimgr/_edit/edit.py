@@ -103,6 +103,7 @@ class Edit:
 
     def open_groups(self, shares: Mapping[GroupRecord, Share]) -> None:
         if shares:
+            self.table.nest.check_reached(groups=True)
             self.opened += shares
             self.then(self.table.open_groups, shares)
 
@@ -126,6 +127,7 @@ class Edit:
 
     def remove(self, slots: Ints) -> None:
         if len(slots):
+            self.table.nest.check_reached(groups=False)
             self._release_owners_at(slots)
             self.then(self._remove, slots)
 
@@ -157,6 +159,7 @@ class Edit:
 
     def move(self, slots: Ints, record: GroupRecord) -> None:
         if len(slots := slots[self.table.columns.group[slots] != record.key]):
+            self.table.nest.check_reached(groups=True)
             self.then(self.table.move, slots, record)
             for slot in slots.tolist():
                 if items := self.store.suited(slot, record.options):
@@ -210,15 +213,15 @@ class Edit:
     def reset(self, slots: Ints, *, begin: bool = True) -> None:
         """With `begin`, an optimizer that makes state in its constructor makes it at once."""
         self.then(self.store.drop, slots)
-        if begin:
-            self.then(self.store.begin, slots)
+        self.then(self.store.begin if begin else self.store.begin_outer, slots)
         for record in self.table.whole_groups(slots) if self.table.groups.state_keys else ():
             self.put_group_state(record, record.start)
 
     def restart_reshaped(self, among: Iterable[int]) -> list[int]:
         """Those whose shape was changed by hand start fresh, without regions. Returns them."""
         table = self.table
-        found = [slot for slot in among if table.tensors[slot].shape != table.layout_of(slot).shape]
+        shaped = (slot for slot in among if slot not in table.lazy)
+        found = [s for s in shaped if table.tensors[s].shape != table.layout_of(s).shape]
         for slot in found:
             self._exchange(slot, ParamState(), partial(self._reshape, slot))
         return found
@@ -303,6 +306,7 @@ class Edit:
 
     def _expect(self, tensors: list[Tensor]) -> None:
         """For those that are to get a slot, which one that was just unlisted must first give up."""
+        self.table.nest.check_reached(groups=False)
         conforming.check_unclaimed(self.table, tensors)
         if (unlisted := self.table.unlisted) and not unlisted.keys().isdisjoint(map(id, tensors)):
             conforming.settle(self.table, self.store)

@@ -12,6 +12,7 @@ from optimgr._kernels.tables import Lane
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 Facts = tuple[torch.Size, tuple[int, ...] | None, torch.dtype, torch.device]
+NO_SHAPE_YET = torch.Size([0])  # That of a lazy layer's parameter.
 MAX_DIMS = 6
 DEVICE, KIND, SHAPE, STRIDES, WIDTH = 0, 1, 2, 2 + MAX_DIMS, 2 + 2 * MAX_DIMS
 _DEVICE_CODES = {"cpu": 1, "cuda": 10 if torch.version.hip else 2}  # ROCm calls itself "cuda".
@@ -120,7 +121,10 @@ def memory_format_of(tensor: Tensor) -> torch.memory_format:
 
 def facts_of(tensor: Tensor) -> Facts:
     """A layout as a plain tuple, which is quicker to make and compares the same."""
-    return tensor.shape, tensor.stride() if is_raw(tensor) else None, tensor.dtype, tensor.device
+    if is_raw(tensor):
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    shape = NO_SHAPE_YET if nn.parameter.is_lazy(tensor) else tensor.shape
+    return shape, None, tensor.dtype, tensor.device
 
 
 def signature(layout: Layout) -> list[int]:

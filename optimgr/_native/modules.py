@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-WRAPPED_UNDER = ("_orig_mod", "_checkpoint_wrapped_module")
+FABRIC_UNDER = ("_forward_module", "_original_module")  # With its strategy's wrapper, and without.
+WRAPPED_UNDER = ("_orig_mod", "_checkpoint_wrapped_module", *FABRIC_UNDER)
 
 if TYPE_CHECKING:
     from torch.nn.modules.batchnorm import _NormBase as NormLayer
@@ -22,7 +23,7 @@ def peel(module: nn.Module) -> nn.Module:
     """The module inside wrappers."""
     while True:
         held = children(module)
-        inner = held.get(WRAPPED_UNDER[0], held.get(WRAPPED_UNDER[1]))
+        inner = held.get(WRAPPED_UNDER[0], held.get(WRAPPED_UNDER[1], held.get(FABRIC_UNDER[1])))
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             inner = module.module
         if inner is None:

@@ -96,6 +96,13 @@ def hook_tables(*calls: str) -> dict[str, OrderedDict[int, Hook]]:
     return {f"_optimizer_{call}_{when}_hooks": OrderedDict() for call in calls for when in moments}
 
 
+def give_hook_tables(optimizer: Optimizer) -> None:
+    """For a class that leaves out `Optimizer.__init__`."""
+    for name, table in hook_tables("step", "state_dict", "load_state_dict").items():
+        if not hasattr(optimizer, name):
+            vars(optimizer)[name] = table
+
+
 def registered_hooks(optimizer: Optimizer, kind: str) -> list[Hook]:
     """The hooks of one `kind`, such as `"state_dict_pre"`."""
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks", {}).values())

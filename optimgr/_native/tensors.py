@@ -220,3 +220,21 @@ def never_compiled(function: F) -> F:
 def is_dispatch_watched() -> bool:
     """Whether a tracer or another mode may need to see every operation."""
     return bool(_modes() or torch.jit.is_tracing())
+
+
+def encoding_of(tensor: Any) -> dict[str, Tensor]:
+    """The tensors in which a subclass keeps its values in another form, as quantised state does."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return {}
+    held = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    parts = {name: part for name, part in held.items() if isinstance(part, Tensor)}
+    is_plain_shard = hasattr(tensor, "device_mesh") and not any(map(encoding_of, parts.values()))
+    return {} if is_plain_shard else parts
+
+
+def with_encoding(tensor: Any, parts: dict[str, Tensor]) -> Tensor:
+    """One like `tensor`, on other `parts`."""
+    names, context = tensor.__tensor_flatten__()
+    held = {name: getattr(tensor, name) for name in names} | parts
+    like: Tensor = type(tensor).__tensor_unflatten__(held, context, tensor.shape, tensor.stride())
+    return like

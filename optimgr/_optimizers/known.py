@@ -1,14 +1,16 @@
 """The rules of torch's optimizers, and of those that users register."""
 
-import functools
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import attrs
 from torch import optim
 
 from optimgr._errors import InvalidTypeError, InvalidValueError
 from optimgr._optimizers.rule import Kernel, Plane, Rule, Scalar
 
 _RULES: dict[type, Rule] = {}
+_UNKNOWN = WeakKeyDictionary[type, Rule]()
 
 
 def _stock(name: str, *, elementwise: bool = True, **facts: Any) -> Rule:
@@ -92,12 +94,16 @@ _stock("LBFGS", elementwise=False, counts_steps=False, couples_tensors=True)
 
 def rule_for(cls: type) -> Rule:
     """A subclass may change the arithmetic, so it inherits restrictions and nothing else."""
-    return _RULES.get(cls) or _unknown(cls.__name__, issubclass(cls, optim.LBFGS))
+    return _RULES.get(cls) or _UNKNOWN.get(cls) or _UNKNOWN.setdefault(cls, _unknown(cls))
 
 
-@functools.cache
-def _unknown(name: str, couples_tensors: bool) -> Rule:
-    return Rule(name=name, couples_tensors=couples_tensors)
+def _unknown(cls: type) -> Rule:
+    packages = {each.__module__.partition(".")[0] for each in cls.__mro__}
+    return Rule(
+        name=cls.__name__,
+        couples_tensors=issubclass(cls, optim.LBFGS),
+        picks_precision=not packages.isdisjoint({"bitsandbytes", "torchao"}),
+    )
 
 
 def register_optimizer(cls: type[optim.Optimizer], *, elementwise: bool) -> None:
@@ -117,4 +123,4 @@ def register_optimizer(cls: type[optim.Optimizer], *, elementwise: bool) -> None
         raise InvalidValueError(
             f"optimgr already knows how {cls.__name__} updates. Register only third-party classes."
         )
-    _RULES[cls] = Rule(name=cls.__name__, declared=True, elementwise=bool(elementwise))
+    _RULES[cls] = attrs.evolve(known, declared=True, elementwise=bool(elementwise))

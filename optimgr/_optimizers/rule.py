@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from optimgr._columns import Ints
 from optimgr._errors import ConflictError
@@ -134,6 +134,8 @@ class Rule:
     eager: bool = False  # Makes state in its constructor, not in its first step.
     counts_steps: bool = True  # Has a "step" in its state.
     counts_on_device: bool = False  # Keeps it, and its scalars, with the parameter.
+    picks_precision: bool = False  # Its state keeps its dtypes, whatever the parameter's becomes.
+    wraps: bool = False  # It steps other optimizers, which have state of their own.
     saves_numbers: bool = False  # Its "step" is a Python number in checkpoints.
     scalars: tuple[Scalar, ...] = ()
     planes: tuple[Plane, ...] = ()
@@ -166,6 +168,9 @@ class Rule:
         if self.elementwise:
             too_deep = self.by_rows and depth > 1
             return f"{self.name} works by rows. Pick whole rows, or use Adam." if too_deep else None
+        if self.wraps or self.picks_precision:
+            how = "steps another optimizer" if self.wraps else "may quantise its state in blocks"
+            return f"{self.name} {how}. Use whole tensors, or Adam or the like."
         if self.declared or self.couples_tensors:
             remedy = "Use whole tensors, or Adam or the like."
             return f"{self.name} couples the elements of a tensor. {remedy}"
@@ -262,13 +267,17 @@ class Rule:
         return isinstance(value, int | float)
 
     def divides(self, entry: Entry, shape: torch.Size) -> bool:
-        """Whether each item is a plain plane or one number, so that elements can share it out."""
-        return all(
-            value is None
-            or self.is_scalar(key, value, shape)
-            or (self.is_plane(key, value, shape) and type(value) is Tensor)
-            for key, value in entry.items()
-        )
+        """Whether each tensor is a plain plane or one number, so that elements can share it out."""
+
+        def is_fit(item: Any, *, may_be_plane: bool) -> bool:
+            if isinstance(item, dict | list | tuple):
+                inside = item.values() if isinstance(item, dict) else item
+                return all(is_fit(each, may_be_plane=False) for each in inside)
+            if not isinstance(item, Tensor) or item.numel() == 1:
+                return True
+            return may_be_plane and item.shape == shape and type(item) in (Tensor, nn.Parameter)
+
+        return all(is_fit(item, may_be_plane=True) for item in entry.values())
 
     def steps_taken(self, entry: Entry) -> int:
         """For one that counts none: its first step, which makes the planes, is unlike the rest."""

@@ -110,6 +110,8 @@ class _Copier:
             tensors: dict[str, nn.Parameter | None] = {}
             inside: dict[str, nn.Module | None] = {}
             self._modules[module] = bare_module(tensors, inside)
+            computed = (name for name, held in vars(module).items() if isinstance(held, Tensor))
+            vars(self._modules[module]).update(dict.fromkeys(computed))  # They show a rewriting.
             for name, tensor in own_parameters(module).items():
                 tensors[name] = None if tensor is None else self._tensor(tensor)
             for name, child in children(module).items():
@@ -118,7 +120,7 @@ class _Copier:
 
     def _tensor(self, tensor: Tensor) -> nn.Parameter:
         if tensor not in self._tensors:
-            shape = () if nn.parameter.is_lazy(tensor) else tensor.shape
+            shape = (1, 1) if nn.parameter.is_lazy(tensor) else tensor.shape
             one_value = torch.empty((), dtype=tensor.dtype, device="cpu")
             self._tensors[tensor] = nn.Parameter(one_value.expand(shape), tensor.requires_grad)
         return self._tensors[tensor]

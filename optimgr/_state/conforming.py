@@ -14,7 +14,7 @@ from optimgr._columns import Ints
 from optimgr._errors import ConflictError, warn
 from optimgr._kernels.layout import require_memory
 from optimgr._state.state_store import StateStore, owner_of
-from optimgr._table import ParamTable, follow_groups, keyed
+from optimgr._table import ParamTable, check_initialised, follow_groups, keyed
 
 
 def catch_up(table: ParamTable, store: StateStore, *, settling: bool) -> None:
@@ -31,6 +31,8 @@ def catch_up(table: ParamTable, store: StateStore, *, settling: bool) -> None:
         store.adopt()
     if not table.groups.mirrors(optimizer.param_groups):
         follow_groups(table)
+    if table.lazy:
+        table.note_first_shapes()
     if replaced:
         store.pack(table.everything(), even_if_observed=True)
     if settling and (table.unlisted or table.arrivals):
@@ -97,6 +99,8 @@ def unparked(table: ParamTable, slots: Ints, tensors: list[Tensor]) -> Ints:
 
 
 def check_shape(table: ParamTable, slot: int, *, values: bool) -> None:
+    if slot in table.lazy:
+        check_initialised(table, table.tensors[slot])
     if (tensor := table.tensors[slot]).shape != (shape := table.layout_of(slot).shape):
         raise ConflictError(
             f"The shape of {table.describe(tensor)} changed from {tuple(shape)} to "

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from optimgr._arena import ledger
-from optimgr._copying import mapped
+from optimgr._copying import cloned, mapped, tensors_in
 from optimgr._kernels.layout import Layout, has_memory, require_memory
 from optimgr._native.pages import on_huge_pages
+from optimgr._native.tensors import encoding_of
 from optimgr._optimizers.rule import Entry, Group, Rule
 from optimgr._state.numbers import remember
 
@@ -50,12 +51,47 @@ def suited(entry: Entry, tensor: Tensor, group: Group, rule: Rule) -> Entry:
 
 def on_host(entry: Entry) -> Entry:
     """Copies of the items that are worth offloading."""
+
+    def is_worth_it(value: Any) -> bool:
+        is_whole = type(value) is Tensor or bool(encoding_of(value))
+        return is_whole and value.ndim > 0 and not (value.is_cpu or value.is_sparse)
+
+    def copy(_: Any, value: Any) -> Any:
+        if not is_worth_it(value):
+            return value
+        if type(value) is not Tensor:
+            return cloned(value, "cpu")
+        return torch.empty_like(value, device="cpu", pin_memory=value.is_cuda).copy_(value)
+
     with torch.inference_mode(False):
-        return {
-            key: torch.empty_like(value, device="cpu", pin_memory=value.is_cuda).copy_(value)
-            for key, value in entry.items()
-            if type(value) is Tensor and value.ndim and not (value.is_cpu or value.is_sparse)
-        }
+        away = (key for key, item in entry.items() if any(map(is_worth_it, tensors_in(item))))
+        return {key: mapped(copy, entry[key]) for key in away}
+
+
+def on_device(entry: Entry, device: torch.device) -> Entry:
+    """What `on_host` made, back where it was."""
+
+    def copy(_: Any, value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.ndim):
+            return value
+        if type(value) is not Tensor:
+            return cloned(value, device)
+        return value.to(device, non_blocking=device.type == "cuda")
+
+    with torch.inference_mode(False):
+        return {key: mapped(copy, item) for key, item in entry.items()}
+
+
+def is_opaque(entry: Entry, shape: torch.Size, rule: Rule) -> bool:
+    """Whether only its optimizer can tell how to convert it, as with quantised state."""
+    return not rule.stock and (
+        rule.picks_precision
+        or any(
+            encoding_of(item)
+            or (item.itemsize == 1 and item.dtype != torch.bool and item.shape == shape)
+            for item in tensors_in(entry)
+        )
+    )
 
 
 def conforming(value: Tensor, layout: Layout) -> Tensor:
@@ -81,6 +117,7 @@ def converted(entry: Entry, old: Layout, new: Layout, rule: Rule) -> Entry:
 
     An item whose dtype was not the parameter's, such as a float32 master copy, keeps its own.
     """
+    is_fixed = is_opaque(entry, old.shape, rule)
 
     def convert(key: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -91,6 +128,8 @@ def converted(entry: Entry, old: Layout, new: Layout, rule: Rule) -> Entry:
             return value if stays else value.to(new.device)
         dtype = new.dtype if value.dtype == old.dtype else value.dtype
         device = new.device if value.device == old.device else value.device
+        if is_fixed:
+            return value if device == value.device else cloned(value, device)
         if new.lane is not None and value.shape == new.shape and not value.is_sparse:
             wanted = new._replace(dtype=dtype, device=device)
             return value if wanted.fits(value) else relaid(value, wanted)

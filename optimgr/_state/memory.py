@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optimgr._copying import cloned, tensors_in
+from optimgr._copying import bytes_of, cloned, tensors_in
 from optimgr._kernels.layout import is_raw
 from optimgr._native.tensors import has_aliases, is_unobserved
 from optimgr._optimizers.rule import Entry
@@ -23,7 +23,7 @@ def live_bytes(store: StateStore) -> int:
     """The size of the state, without step counts and scalars of whole tensors."""
     columns = store.table.columns
     sizes = store.table.layouts.nbytes[columns.layout] * HOW_MANY[columns.planes]
-    return int(sizes.sum()) + sum(t.numel() * t.itemsize for t in _loose_tensors(store))
+    return int(sizes.sum()) + _bytes_in(_loose_tensors(store))
 
 
 def reserved_bytes(store: StateStore) -> int:
@@ -31,7 +31,7 @@ def reserved_bytes(store: StateStore) -> int:
     apart = filterfalse(_is_in_a_chunk(store), _loose_tensors(store))
     chunks = store.packer.arena.reserved_bytes + store.gatherer.reserved_bytes
     spare = sum(map(capacity.spare_bytes, _roomy(store)))
-    return chunks + spare + sum(tensor.numel() * tensor.itemsize for tensor in apart)
+    return chunks + spare + _bytes_in(apart)
 
 
 def tidy(store: StateStore) -> None:
@@ -76,6 +76,11 @@ def own_copies(store: StateStore) -> dict[int, Entry]:
         if shared or slot in store.offloaded:
             copies[slot] = {key: entry[key].clone() for key in shared} | store.on_device(slot)
     return copies
+
+
+def _bytes_in(tensors: Iterable[Tensor]) -> int:
+    """One that all entries share, such as a quantiser's table, counts once."""
+    return sum(map(bytes_of, set(tensors)))
 
 
 def _recall(store: StateStore, slots: list[int]) -> None:

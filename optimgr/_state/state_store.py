@@ -22,11 +22,13 @@ from optimgr._kernels.layout import Layout, is_one_stretch
 from optimgr._kernels.routing import Backends
 from optimgr._native.pages import move_to_huge_pages
 from optimgr._native.tensors import is_unobserved
-from optimgr._optimizers.rule import Entry, Group
+from optimgr._optimizers.known import rule_for
+from optimgr._optimizers.rule import Entry, Group, Rule
 from optimgr._regions import Region, coverage
 from optimgr._state import entries
 from optimgr._state.clocks import Clocks
 from optimgr._state.gathering import Gatherer
+from optimgr._state.joint import JointState
 from optimgr._state.mapping import StateMapping
 from optimgr._state.packing import Packer
 from optimgr._state.param_state import ParamState, Pending
@@ -75,6 +77,8 @@ class StateStore:
         if self.backends.packs:
             self.loose = defaultdict(dict, self.mapping.items())
             self._interpose()
+        elif table.nest.has_state_apart:
+            self.loose = JointState(self.mapping, table.nest)  # type: ignore[assignment]
 
     def _interpose(self) -> None:
         self.mapping = StateMapping(self.loose, self._clocks, self.table, self.packer, self.guard)
@@ -182,9 +186,8 @@ class StateStore:
     def on_device(self, slot: int) -> Entry:
         """What was offloaded."""
         keys, device = self.offloaded.get(slot, ()), self.table.tensors[slot].device
-        entry, waits = self.entry(slot) if keys else {}, device.type != "cuda"
-        with torch.inference_mode(False):
-            return {k: entry[k].to(device, non_blocking=not waits) for k in keys if k in entry}
+        entry = self.entry(slot) if keys else {}
+        return entries.on_device({key: entry[key] for key in keys if key in entry}, device)
 
     # Changing. Only those that loosen, open or convert can fail, and they then lose nothing.
 
@@ -192,6 +195,7 @@ class StateStore:
         """Add to loose state or replace some of it, in the dict that it has."""
         clocks, entry = self.held_clocks(slot), self.loose.setdefault(self.table.tensors[slot], {})
         entry.update(items)
+        self.loose[self.table.tensors[slot]] = entry  # See `JointState`.
         if clocks is not None:
             clocks.attach(entry)
         if offloaded:
@@ -327,7 +331,9 @@ class StateStore:
         state = self.take(slot).moved(old, new, table.rule)
         moved, group = old.device != new.device, table.options_of(slot)
         items = entries.suited(state.entry, tensor, group, table.rule) if moved else {}
-        entry.update(state.entry | items)
+        if entry:
+            entry.update(state.entry | items)
+            self.loose[tensor] = entry
         table.note_layout(slot)
         table.set_frozen_cells(slot, state.frozen_cells)
         if state.clocks is not None:
@@ -349,12 +355,25 @@ class StateStore:
 
     def begin(self, slots: Ints) -> None:
         """Give slots without state what a newly built optimizer would have for them."""
-        if not (rule := (table := self.table).rule).eager:
-            return
+        table = self.table
+        if table.rule.eager:
+            self._begin(self.loose, table.rule, slots)
+        for inner in table.nest.inner.values():
+            if (rule := rule_for(type(inner))).eager:
+                self._begin(inner.state, rule, slots)
+        self.begin_outer(slots)
+
+    def begin_outer(self, slots: Ints) -> None:
+        """What a wrapper makes as it adds a group it may not be able to do without, even to load."""
+        for record, members in self.table.by_group(slots) if self.table.nest else ():
+            self.table.nest.begin(self.table.tensors_at(members), record.options)
+
+    def _begin(self, state: dict[Any, Entry], rule: Rule, slots: Ints) -> None:
+        table = self.table
         with suppress(RuntimeError, MemoryError):  # The next step makes whatever is missing.
             for slot, tensor in zip(slots.tolist(), table.tensors_at(slots), strict=True):
-                if not self.loose.get(tensor) and not table.columns.planes[slot]:
-                    self.loose[tensor] = entries.missing({}, tensor, table.options_of(slot), rule)
+                if not state.get(tensor) and not table.columns.planes[slot]:
+                    state[tensor] = entries.missing({}, tensor, table.options_of(slot), rule)
 
     def pack(self, slots: Ints, *, even_if_observed: bool = False) -> None:
         """Pack the small loose state among `slots`, where a kernel can step it."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from optimgr._copying import tensors_in
 from optimgr._errors import ConflictError
-from optimgr._kernels.layout import require_memory
+from optimgr._kernels.layout import is_raw, require_memory
 from optimgr._native.optimizers import hook_tables, step_without_hooks
 from optimgr._optimizers.rule import Entry
 from optimgr._regions import Cells, Piece
@@ -149,7 +149,7 @@ def _make_room(table: ParamTable, whole: _Whole, cohort: _Cohort) -> None:
                 if key != "step":
                     grid = as_grid(value, tensor.device)
                     clocks.scalars[key] = grid.new_zeros(clocks.ticks.shape)
-            elif table.rule.is_plane(key, value, cohort.stand_in.shape):
+            elif table.rule.is_plane(key, value, cohort.stand_in.shape) and is_raw(value):
                 fresh = table.rule.fresh_value(key, whole.group, value.dtype)
                 entry[key] = torch.full_like(tensor, fresh, dtype=value.dtype)
             else:

@@ -13,6 +13,7 @@ from optimgr._surgery.origins import Origins
 from optimgr._surgery.sources import Source, Sources
 from optimgr._surgery.tracing import Trace
 from optimgr._table import Tables, model as tree, roster
+from optimgr._table.rewriting import as_known
 from optimgr._verbs import requests
 from optimgr._verbs.requests import OptimizerRef
 from optimgr._verbs.syncing import Home, Survey, hold_successors
@@ -69,7 +70,7 @@ def _stays_out(origins: Origins, name: str) -> bool:
     """For a copy of another manager's tensor, or one that stands where its unmanaged source did."""
     if (source := origins.main) is None or source.store is not None:
         return False
-    return source.is_another_managers or tree.as_known(source.name or "") == tree.as_known(name)
+    return source.is_another_managers or as_known(source.name or "") == as_known(name)
 
 
 def _present_homes(survey: Survey) -> dict[Tensor, Home]:
@@ -95,11 +96,11 @@ def _homes(
             leavers[_layer(source.name)].append(source)
     homes = {}
     for tensor in survey.newcomers:
-        known = tree.as_known(names[tensor])
+        known = as_known(names[tensor])
         near = sorted(
             leavers.get(_layer(known), ()),
             key=lambda s: (
-                tree.as_known(s.name or "") != known,
+                as_known(s.name or "") != known,
                 s.geometry.shape != tensor.shape,
                 len(s.geometry.shape) != tensor.ndim,
             ),
@@ -121,4 +122,4 @@ def _first_home(edit: Edit, tensor: Tensor, relatives: Iterable[Source]) -> Home
 
 
 def _layer(name: str) -> str:
-    return tree.as_known(name).rpartition(".")[0]
+    return as_known(name).rpartition(".")[0]

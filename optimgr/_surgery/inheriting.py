@@ -10,7 +10,7 @@ from optimgr._copying import cloned
 from optimgr._kernels.layout import Layout
 from optimgr._optimizers.rule import Entry, Group, Rule
 from optimgr._regions import padded
-from optimgr._state import Clocks, ParamState, StateStore
+from optimgr._state import Clocks, ParamState, StateStore, entries
 from optimgr._surgery.origins import Origins
 from optimgr._surgery.sources import Source
 
@@ -38,7 +38,7 @@ def inherit(origins: Origins, store: StateStore, group: Group) -> Inheritance:
     else:
         state, elements = ParamState(), 0
     away = next((each.offloaded for each in states.values()), ()) if is_frozen else ()
-    entry = {k: v.cpu() if k in away else v for k, v in state.entry.items()}
+    entry = state.entry | entries.on_host({k: v for k, v in state.entry.items() if k in away})
     cells = _frozen_cells(origins, bool(is_frozen))
     return Inheritance(
         attrs.evolve(state, entry=entry, frozen_cells=cells, offloaded=away), elements, is_frozen

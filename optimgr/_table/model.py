@@ -1,17 +1,11 @@
 """Reading a model's tree by the names that its author gave it, without wrappers' prefixes."""
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import chain
-from typing import TypeVar
 
 from torch import Tensor, nn
 
 from optimgr._native.modules import WRAPPED_UNDER, children, own_parameters, peel
-
-T = TypeVar("T")
-_REWRITTEN = re.compile(r"\bparametrizations\.(\w+)\.original\d*$|_orig$|(?<=weight)_[gv]$")
-_ONE_FOR_ONE = re.compile(r"(\.original|_orig)$")
 
 
 def join(path: str, name: str) -> str:
@@ -25,22 +19,6 @@ def spellings(name: str) -> Iterator[str]:
     yield name
     while name.startswith("module."):
         yield (name := name.removeprefix("module."))
-
-
-def as_known(name: str) -> str:
-    """`name` as it was before pruning, a parametrization or an old-style norm rewrote it."""
-    return _REWRITTEN.sub(r"\1", name)
-
-
-def find_renamed(tensors: Mapping[str, T], name: str) -> T | None:
-    """What has `name`, or has taken it over through one rewriting or the undoing of one."""
-    if name in tensors:
-        return tensors[name]
-    if not _ONE_FOR_ONE.search(name) and as_known(name) != name:
-        return None  # It is one of several that stand for a weight.
-    path, _, last = (known := as_known(name)).rpartition(".")
-    forms = known, f"{known}_orig", join(path, f"parametrizations.{last}.original")
-    return next((tensors[form] for form in forms if form in tensors), None)
 
 
 def modules(

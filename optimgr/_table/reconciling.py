@@ -54,13 +54,16 @@ def follow_groups(table: ParamTable) -> None:
 
 
 def check_initialised(table: ParamTable, tensor: object) -> None:
-    if not isinstance(tensor, Tensor):
-        raise InvalidTypeError(f"A parameter must be a tensor, not {type(tensor).__name__}.")
-    if nn.parameter.is_lazy(tensor):
+    if nn.parameter.is_lazy(tensor := _as_tensor(tensor)):
         raise InvalidValueError(
-            f"Cannot manage {table.describe(tensor)}, which has no shape yet. "
-            "Run one forward pass first."
+            f"{table.describe(tensor)} has no shape yet. Run one forward pass first."
         )
+
+
+def _as_tensor(member: object) -> Tensor:
+    if not isinstance(member, Tensor):
+        raise InvalidTypeError(f"A parameter must be a tensor, not {type(member).__name__}.")
+    return member
 
 
 def _check_members(table: ParamTable, groups: list[dict[str, Any]]) -> None:
@@ -70,9 +73,7 @@ def _check_members(table: ParamTable, groups: list[dict[str, Any]]) -> None:
         if not isinstance(members := group["params"], list):
             group["params"] = [members] if isinstance(members, Tensor) else list(members)
         for tensor in group["params"]:
-            if type(tensor) is not Tensor:
-                check_initialised(table, tensor)
-            if id(tensor) in seen:
+            if id(_as_tensor(tensor)) in seen:
                 raise InvalidValueError(
                     f"param_groups lists {table.describe(tensor)} twice, so torch would step it "
                     "twice. List each parameter once."

@@ -21,6 +21,7 @@ from optimgr._table.groups import GroupRecord, Groups
 from optimgr._table.holds import Holds
 from optimgr._table.layouts import Layouts
 from optimgr._table.names import Names
+from optimgr._table.nest import Nest
 from optimgr._table.tracking import Tracker
 from optimgr._table.warmups import Warmups
 
@@ -51,7 +52,7 @@ class ParamTable:
     def __init__(self, optimizer: Optimizer, model: nn.Module | None, *, track_grads: bool) -> None:
         # The optimizer's hooks and state refer to this, and a cycle would keep the weights alive.
         self._optimizer: Callable[[], Any] = weakref.ref(optimizer)
-        self._class = type(optimizer)
+        self._class, self.nest = type(optimizer), Nest(optimizer)
         self.model, self.columns, self.layouts = model, Slots(), Layouts()
         self.tensors: list[Tensor] = [_VACANT]
         self.groups, self.schedules = Groups(), Schedules(optimizer)
@@ -62,6 +63,7 @@ class ParamTable:
         self.restrictions: dict[int, list[Region]] = {}  # By slot, for the next step.
         self.unlisted: dict[int, int] = {}  # Slots by id.
         self.arrivals: set[int] = set()  # Slots that were listed by hand in the same time.
+        self.lazy: set[int] = set()  # Slots of tensors that had no shape when last seen.
         self.serials_issued = 0
         self.founders = 0  # How many tensors there were at wrapping.
         self.membership_changed = False  # Since wrapping; generated names are then unreliable.
@@ -81,7 +83,7 @@ class ParamTable:
 
     @property
     def rule(self) -> Rule:
-        return rule_for(self._class)
+        return self.nest.rule or rule_for(self._class)
 
     @property
     def title(self) -> str:
@@ -210,7 +212,9 @@ class ParamTable:
     def found(self) -> None:
         """Take those that are listed now for the ones that the optimizer came with."""
         self.founders, self.membership_changed = len(self), False
-        self.groups.came_trained = len(self.optimizer.state) > 0
+        self.groups.came_trained = any(
+            map(len, [self.optimizer.state, *self.nest.states().values()])
+        )
         self.survey_names()
         self.names.forget([], (p for _, p in tree.parameters(self.model) if not self.slot_of(p)))
 
@@ -230,6 +234,8 @@ class ParamTable:
         self.columns.serial[slots] = np.arange(first, self.serials_issued)
         self.membership_changed = True
         self.holds.forget_owners()
+        if not self.layouts.lane[self.columns.layout[slots]].all():
+            self.lazy.update(compress(listed, map(nn.parameter.is_lazy, tensors)))
         if self.tracker is not None:
             self.tracker.watch(listed)
         return slots
@@ -341,6 +347,7 @@ class ParamTable:
             if self.groups.named:
                 record.options["param_names"] = []
         self.optimizer.param_groups.extend(record.options for record in shares)
+        self.nest.share_groups()
         self.groups.keep([*self.groups.records, *shares])
         self.schedules.admit(list(shares.values()))
 
@@ -348,6 +355,7 @@ class ParamTable:
         """For an empty one."""
         self.schedules.retire(record.position)
         del self.optimizer.param_groups[record.position]
+        self.nest.share_groups()
         self.groups.keep([other for other in self.groups.records if other is not record])
         self.groups.last_start = last_start
 
@@ -362,7 +370,7 @@ class ParamTable:
 
     def set_frozen(self, slots: Ints, frozen: bool) -> None:
         for tensor in self.tensors_at(slots):
-            tensor.requires_grad_(not frozen)
+            tensor.requires_grad = not frozen
             if frozen:
                 tensor.grad = None
         self.columns.frozen[slots] = frozen
@@ -406,6 +414,13 @@ class ParamTable:
         if self.tracker is not None:
             self.tracker.watch([slot])
 
+    def note_first_shapes(self) -> None:
+        """Of the tensors of lazy layers that have run since."""
+        slots = [slot for slot in self.lazy if not nn.parameter.is_lazy(self.tensors[slot])]
+        self.lazy.difference_update(slots)
+        for slot in slots:
+            self.note_layout(slot)
+
     def note_new_shape(self, slot: int) -> None:
         self.forget_regions(np.array([slot]))
         self.note_layout(slot)
@@ -434,3 +449,4 @@ class ParamTable:
                 del self.unlisted[id(tensors[slot])]
             tensors[slot] = _VACANT
         self.arrivals.difference_update(listed)
+        self.lazy.difference_update(listed)

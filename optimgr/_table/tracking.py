@@ -6,7 +6,7 @@ from functools import lru_cache
 from types import MethodType
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from optimgr._columns import Ints
 from optimgr._native.tensors import add_gradient_hook, body_of, gradient_hooks
@@ -67,7 +67,7 @@ class Tracker:
         tensors, flags = self._tensors, self._pending.flags
         flags += bytes(len(tensors) - len(flags))
         for slot in range(len(tensors)) if slots is None else slots:
-            if (tensor := tensors[slot]) is None:
+            if (tensor := tensors[slot]) is None or nn.parameter.is_lazy(tensor):
                 continue
             if tensor.is_leaf:
                 # A method is the smallest callable that binds an argument.

@@ -35,11 +35,27 @@ def optimizers_in(wrapped: Wrapped) -> dict[Any, Optimizer]:
                 "OptimizerManager wraps a torch.optim.Optimizer instance, a list of them or a dict "
                 f"of them by name, not {optimizer!r:.80}."
             )
+        _check_served(optimizer)
     if len(set(map(id, found.values()))) < len(found):
         raise InvalidValueError(
             "An optimizer is given twice, so it would step twice. Give it once."
         )
     return found
+
+
+def _check_served(optimizer: Optimizer) -> None:
+    if any(cls.__name__ == "AcceleratedOptimizer" for cls in type(optimizer).__mro__):
+        raise InvalidTypeError(
+            "This is accelerate's proxy, which decides by itself when to step. Wrap the optimizer "
+            "first, and give prepare() or the Trainer the manager. From a Trainer's callback, use "
+            "optimgr.transformers.OptimizerManagerCallback."
+        )
+    for name in "param_groups", "state", "defaults":
+        if not hasattr(optimizer, name):
+            raise InvalidTypeError(
+                f"This {type(optimizer).__name__} has no {name!r}, which every Optimizer needs. If "
+                "it only holds another optimizer, build it around that one's manager instead."
+            )
 
 
 class Team:

@@ -167,7 +167,8 @@ def can_train(tensor: Tensor) -> bool:
 
 def can_require_grad(tensor: Tensor) -> bool:
     """torch refuses to switch it on for one that was made in inference mode."""
-    made_there = tensor.is_inference() and not torch.is_inference_mode_enabled()
+    is_allowed = nn.parameter.is_lazy(tensor) or torch.is_inference_mode_enabled()
+    made_there = not is_allowed and tensor.is_inference()
     return tensor.requires_grad or (can_train(tensor) and not made_there)
 
 
@@ -177,7 +178,8 @@ def check_trainable(table: ParamTable, tensors: Iterable[Tensor]) -> None:
         is_usual = type(tensor) is nn.Parameter and tensor.is_leaf and tensor.is_floating_point()
         if is_usual and not rule.only_matrices:
             continue
-        check_initialised(table, tensor)
+        if table.slot_of(tensor) not in table.lazy:
+            check_initialised(table, tensor)
         if not can_train(tensor):
             raise InvalidTypeError(
                 f"Cannot train {table.describe(tensor)}: its dtype is {tensor.dtype}, which has no "

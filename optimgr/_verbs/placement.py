@@ -109,6 +109,8 @@ class Placement:
     def set_up(self, to: GroupRecord, new: list[Tensor]) -> None:
         """Let a subclass go over a drafted group, as it does in its `add_param_group`."""
         optimizer, is_draft = self._table.optimizer, not (to.key or to in self._edit.opened)
+        if is_draft:
+            self._table.nest.check_reached(groups=True)
         if is_draft and type(optimizer).add_param_group is not Optimizer.add_param_group:
             members = [("", tensor) for tensor in new] if self._groups.named else new
             try:
@@ -117,6 +119,7 @@ class Placement:
                 to.options.pop("param_names", None)
             finally:
                 del optimizer.param_groups[len(self._groups.records) :]
+                self._table.nest.share_groups()
 
     def open(self) -> None:
         opened = set(self._edit.opened)

@@ -13,7 +13,7 @@ from optimgr._errors import ConflictError, InvalidValueError, OptimgrError, chec
 from optimgr._kernels.layout import is_raw, require_memory
 from optimgr._regions import Index, Region, columns_of, deepened, region_of
 from optimgr._state import conform
-from optimgr._table import ParamTable
+from optimgr._table import ParamTable, check_initialised
 from optimgr._verbs import targets
 
 STATE_CHOICES = ("keep", "drop", "offload")
@@ -63,6 +63,7 @@ def reset_state(edit: Edit, slots: Ints, index: Index) -> None:
     table, store = edit.table, edit.store
     conform(store, slots, tensors := table.tensors_at(slots), values=False)
     for slot, tensor in zip(slots.tolist(), tensors, strict=True):
+        check_initialised(table, tensor)
         with blaming(table, tensor):
             region, clocks = columns_of(index, tensor.shape, tensor.device), None
         if region is not None and store.peek(slot):
@@ -89,6 +90,9 @@ def check_supported(table: ParamTable, tensor: Tensor, depth: int) -> None:
         cause = "differentiable=True needs whole tensors."
     elif cause is None and not is_raw(tensor):
         cause = "it is not a plain dense tensor."
+    elif cause is None and not table.rule.stock:
+        if not table.rule.divides(table.optimizer.state.get(tensor, {}), tensor.shape):
+            cause = "its state is not one plain value for each element, as when it is quantised."
     if cause is not None:
         raise ConflictError(f"Cannot treat part of {table.describe(tensor)} apart: {cause}")
 
@@ -103,6 +107,8 @@ def blaming(table: ParamTable, tensor: Tensor) -> Iterator[None]:
 
 
 def _region(table: ParamTable, tensor: Tensor, index: Index, eager: bool = False) -> Region:
+    if table.lazy:
+        check_initialised(table, tensor)
     with blaming(table, tensor):
         region = region_of(index, tensor.shape, tensor.device, eager)
     check_supported(table, tensor, region.depth)

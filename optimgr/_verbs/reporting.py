@@ -15,7 +15,7 @@ from optimgr._kernels.routing import Backends
 from optimgr._optimizers.rule import obstacle
 from optimgr._regions import padded
 from optimgr._results import BackendShare, CompactionResult, Stats
-from optimgr._state import Clocks, StateStore, Stores, check_shape, memory
+from optimgr._state import Clocks, StateStore, Stores, check_shape, joint, memory
 from optimgr._table import GroupRecord, ParamTable, Tables, model as tree, options as opts
 from optimgr._verbs import targets
 from optimgr._verbs.targets import Target
@@ -45,9 +45,8 @@ def is_frozen(tables: Tables, target: Target) -> bool:
 
 def step_counts(stores: Stores, p: Tensor | str) -> Tensor:
     store, tensor, slot = _one_managed(stores, p)
-    clocks = store.clocks(slot, looking=True) or Clocks.of(
-        store.peek(slot), tensor, store.table.rule
-    )
+    entry = joint.counted(store.peek(slot))
+    clocks = store.clocks(slot, looking=True) or Clocks.of(entry, tensor, store.table.rule)
     return padded(clocks.ticks, tensor.ndim).to(tensor.device, torch.int64, copy=True)
 
 

@@ -22,7 +22,7 @@ from optimgr._native.modules import own_parameters
 from optimgr._regions import positions_along
 from optimgr._results import PruneResult
 from optimgr._state import Splice, StateStore, Swap, conform, owner_of
-from optimgr._table import ParamTable, Tables, keyed, model as tree
+from optimgr._table import ParamTable, Tables, check_initialised, keyed, model as tree
 from optimgr._verbs import regions, targets
 from optimgr._verbs.targets import Selection, Target
 
@@ -142,6 +142,7 @@ def _one(tables: Tables, key: Any) -> Tensor:
 
 
 def checked_dim(table: ParamTable, tensor: Tensor, dim: int) -> int:
+    check_initialised(table, tensor)
     if not isinstance(dim, int) or not -tensor.ndim <= dim < tensor.ndim:
         raise OutOfRangeError(
             f"There is no dimension {dim!r} in {table.describe(tensor)}, which has {tensor.ndim}. "

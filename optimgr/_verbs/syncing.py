@@ -11,7 +11,7 @@ from optimgr._edit import Edit
 from optimgr._errors import warn
 from optimgr._native.modules import NormLayer
 from optimgr._results import SyncResult
-from optimgr._table import GroupRecord, ParamTable, model as tree, roster
+from optimgr._table import GroupRecord, ParamTable, model as tree, rewriting, roster
 from optimgr._verbs import membership, other_managers, replacing, requests, targets
 from optimgr._verbs.placement import Placement
 from optimgr._verbs.requests import OptimizerRef
@@ -91,7 +91,7 @@ class Survey:
         for each in self.each:
             table = each.table
             for slot, name in _vanished(table, each.earlier, inside):
-                successor = tree.find_renamed(present, name)
+                successor = rewriting.find_renamed(present, name)
                 heir = free.get(id(successor))
                 owner = next((other for other in tables if other.slot_of(successor)), None)
                 if heir is not None and (owner is table if owner else table.columns.group[slot]):
@@ -101,7 +101,9 @@ class Survey:
                     each.left.append(slot)
         for other in (t for t in self.others if other_managers.has_same_model(edit.table, t)):
             for _, name in _vanished(other, other.everything().tolist(), inside):
-                free.pop(id(tree.find_renamed(present, name)), None)  # It is for that one's sync.
+                free.pop(
+                    id(rewriting.find_renamed(present, name)), None
+                )  # It is for that one's sync.
         self.newcomers = targets.unmanaged(tables, free.values())
 
     def leave_out(self, tensors: list[Tensor]) -> None:

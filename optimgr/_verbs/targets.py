@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from optimgr._columns import Ints
 from optimgr._errors import InvalidTypeError, InvalidValueError, UnknownNameError, suggest
-from optimgr._native.modules import peel
-from optimgr._table import Group, GroupRecord, Tables, groups, model as tree, slots_of
+from optimgr._native.modules import FABRIC_UNDER, children, peel
+from optimgr._table import Group, GroupRecord, Tables, groups, model as tree, rewriting, slots_of
 
 Target: TypeAlias = "Tensor | nn.Module | Group | str | Iterable[Target]"
 
 _Parents = dict[nn.Module, nn.Module | None]
 _PAIR = str, Tensor
+_FABRICS_STEP = re.compile(rf"\b({'|'.join(FABRIC_UNDER)})(\.|$)")
 _MOST_NAMES_COMPARED = 20_000  # For a suggestion; each takes some microseconds.
 
 
@@ -185,6 +186,10 @@ def _collect_string(tables: Tables, selection: Selection, text: str) -> None:
             _collect_module(selection, item, _parent_of(model, text))
     elif bearers := [t.tensors[t.names.bearers[text]] for t in tables if text in t.names.bearers]:
         _spell(selection, bearers)
+    elif model is not None and (rewritten := rewriting.look_up(model, text)):
+        _spell(selection, rewritten, text)
+    elif (bare := _FABRICS_STEP.sub("", text).rstrip(".")) != text.rstrip("."):
+        _collect(tables, selection, bare or model)
     else:
         _collect_pattern(tables, selection, text)
 
@@ -199,7 +204,8 @@ def _collect_pattern(tables: Tables, selection: Selection, pattern: str) -> None
         items, outside = _items_in(root, stem), dict[str, Tensor]()  # Nothing elsewhere can match.
     else:
         items, outside = _all_names(tables)
-    paths, others = list(filter(matches, items)), list(filter(matches, outside))
+    paths = [path for path in items if any(map(matches, _names_for(model, path)))]
+    others = list(filter(matches, outside))
     if not paths and not others:
         labels = [f"group:{record.name}" for record in records_of(tables)]
         hint = suggest(pattern, [*labels, *chain(*_all_names(tables))][:_MOST_NAMES_COMPARED])
@@ -214,6 +220,16 @@ def _collect_pattern(tables: Tables, selection: Selection, pattern: str) -> None
         elif model is not None and not ("." in path and matches(path.rpartition(".")[0])):
             _collect_module(selection, item, _parent_of(model, path))
     _spell(selection, map(outside.__getitem__, others))
+
+
+def _names_for(model: nn.Module | None, path: str) -> Iterator[str]:
+    """Beside its own, the name from before a rewriting, and that within Fabric's wrapper."""
+    yield path
+    known = rewriting.as_known(path)
+    if model is not None and known != path and tree.look_up(model, known) is None:
+        yield from [known] if rewriting.look_up(model, known) else []
+    if model is not None and FABRIC_UNDER[0] in children(model):
+        yield f"{FABRIC_UNDER[0]}.{path}"
 
 
 def _items_in(root: nn.Module | None, path: str) -> dict[str, Tensor | nn.Module]:
