@@ -6,7 +6,7 @@ from torch import nn
 
 from optimgr._checkpoint.metadata import Metadata
 from optimgr._edit import Edit
-from optimgr._edit.storage import REGROUPED
+from optimgr._edit.layers import REGROUPED
 from optimgr._table import ParamTable, model as tree
 
 if TYPE_CHECKING:

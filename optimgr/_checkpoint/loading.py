@@ -1,6 +1,7 @@
 """Loading: first all that can be refused or run out of memory, then all that changes."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -21,6 +22,7 @@ from optimgr._columns import Ints, collector_paused
 from optimgr._edit import Edit
 from optimgr._errors import InvalidTypeError, InvalidValueError
 from optimgr._results import LoadResult
+from optimgr._schedules import fitting_strangers
 from optimgr._state import StateStore, catch_up
 from optimgr._table import ParamTable, model as tree, roster
 from optimgr._verbs import membership
@@ -33,18 +35,20 @@ def load(edit: Edit, manager: Optimizer, saved: object, how: Matching) -> LoadRe
     inner = [Hooks.of_wrapped(table.optimizer, method, guard) for table in edit.tables]
     saved = outer.before(dict(saved)) if isinstance(saved, Mapping) else saved
     parts = list(map(Hooks.before, inner, map(_as_dict, several.split(edit.tables, saved))))
-    with collector_paused(), torch.inference_mode(False), torch.no_grad():
+    with collector_paused(), torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
         checkpoints = [
             _read(t, part, how.strict) for t, part in zip(edit.tables, parts, strict=True)
         ]
+        sizes = [len(checkpoint.sizes) for checkpoint in checkpoints]
+        if is_regrouped := sizes != [len(table.groups.records) for table in edit.tables]:
+            stack.enter_context(fitting_strangers(edit.table.schedules.among, manager))
         rosters = list(map(_present, edit.stores))
         fits = fitting.fit_all(edit.tables, checkpoints, rosters, how)
         for job in zip(edit.each, inner, checkpoints, fits, rosters, strict=True):
             _write(*job)
         if any(checkpoint.metadata for checkpoint in checkpoints):
             layers.restore_holds(edit, fits)
-        sizes = [len(checkpoint.sizes) for checkpoint in checkpoints]
-        if sizes != [len(table.groups.records) for table in edit.tables]:
+        if is_regrouped:
             for column, entries in edit.table.schedules.lists_loaded_early(sum(sizes)):
                 edit.then(column.write, entries)
         edit.apply()

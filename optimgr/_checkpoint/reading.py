@@ -13,9 +13,8 @@ from optimgr._table import MEMBER_KEYS, METADATA_KEY
 
 _Dict = Mapping[str, Any]
 WHOLE_ROUTE = (
-    "torch.distributed.checkpoint's load and set_optimizer_state_dict keep only what the present "
-    "optimizer has a place for. Convert such a checkpoint with dcp_to_torch_save, and pass its "
-    "optimizer entry to load_state_dict()."
+    "set_optimizer_state_dict keeps only what the present optimizer has a place for. Give "
+    "torch.distributed.checkpoint.load the manager itself, under the key that it was saved with."
 )
 _VOUCH = (
     f"If a stock optimizer saved it, delete saved['param_groups'][0][{METADATA_KEY!r}] and load it "

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optimgr._checkpoint import by_class, layers, metadata, several
+from optimgr._checkpoint import by_class, layers, metadata, several, template
 from optimgr._checkpoint.hooks import Hooks, overrides
 from optimgr._checkpoint.metadata import Grids, GroupFacts, Kind, Metadata, dtype_name, outline
 from optimgr._columns import Ints, collector_paused
 from optimgr._copying import cloned
 from optimgr._kernels.devices import unless_out_of_memory
+from optimgr._native.distributed import checkpoint_being_loaded
 from optimgr._state import StateStore, Stores, bulk, catch_up, unparked
 from optimgr._table import METADATA_KEY, ParamTable, keyed, model as tree, roster
 
@@ -22,6 +23,9 @@ _TORCHS = ("state", "param_groups")
 def save(manager: Optimizer, stores: Stores) -> dict[str, Any]:
     """Hooks run from the outside in, and then back."""
     (hooks := Hooks(manager, "state_dict", stores[0].guard)).before()
+    loading = checkpoint_being_loaded()
+    if loading and (blank := template.of(loading, manager, stores[0].table.model)) is not None:
+        return blank if loading.asked is manager else cast(dict[str, Any], hooks.after(blank))
     parts = [_save_one(store.table, store) for store in stores]
     saved = several.join([store.table for store in stores], parts) if parts[1:] else parts[0]
     return cast(dict[str, Any], hooks.after(saved))

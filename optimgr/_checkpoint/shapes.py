@@ -8,20 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optimgr._edit import refit, resize_in_place
+from optimgr._edit import Edit, refit, resize_in_place
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError
 from optimgr._kernels.layout import PLAIN_TYPES, memory_format_of
 from optimgr._native.modules import own_parameters
-from optimgr._table import keyed, model as tree
+from optimgr._state import StateStore, catch_up, stores_in_use
+from optimgr._table import keyed, model as tree, rewriting
 
 
 def match_shapes(model: nn.Module, model_state_dict: Mapping[str, Any]) -> None:
     """Resize a model's parameters and buffers so that weights saved after `grow` or `prune` load.
 
     Each stays the same object, so an optimizer or manager may be built before or after, and tied
-    weights stay tied. One that is resized loses its gradient, and holds zeros until the weights are
-    loaded. Size attributes of `Linear`, `Embedding`, convolution and normalisation layers follow.
-    Prefixes that DDP and `torch.compile` add to names are ignored.
+    weights stay tied. One that is resized loses its gradient and its state under any manager, and
+    holds zeros until the weights are loaded. Size attributes of `Linear`, `Embedding`, convolution
+    and normalisation layers follow. Prefixes that wrappers add to names are ignored.
     """
     if not (isinstance(model, nn.Module) and isinstance(model_state_dict, Mapping)):
         raise InvalidTypeError(
@@ -36,6 +37,8 @@ def match_shapes(model: nn.Module, model_state_dict: Mapping[str, Any]) -> None:
             if tensor is not None:
                 tensors[tree.join(path, name)] = tensor
                 owners[tensor].append(module)
+        for weight in rewriting.standing_for(module, "weight"):
+            owners[weight].append(module)
 
     shapes = _new_shapes(tensors, model_state_dict)
     for weight in keyed.of(list(shapes)):  # It resizes itself, together with its ids.
@@ -51,6 +54,15 @@ def match_shapes(model: nn.Module, model_state_dict: Mapping[str, Any]) -> None:
         resize_in_place(tensor, blank)
     for module in {module for tensor in shapes for module in owners[tensor]}:
         refit(module)
+    for store in stores_in_use():
+        if not store.guard.barred and any(map(store.table.slot_of, shapes)):
+            store.guard.run(True, _restart, store, list(shapes))
+
+
+def _restart(store: StateStore, tensors: list[Tensor]) -> None:
+    catch_up(store.table, store, settling=False)
+    Edit(store).run(Edit.restart_reshaped, filter(None, map(store.table.slot_of, tensors)))
+    store.backends.outdate_graph("match_shapes")
 
 
 def _new_shapes(tensors: dict[str, Tensor], saved: Mapping[str, Any]) -> dict[Tensor, torch.Size]:

@@ -29,6 +29,7 @@ class Call(NamedTuple):
     effect: Effect
     arguments: Mapping[str, Any]
     tensors: list[Tensor]  # All that its targets name.
+    modules: list[torch.nn.Module]
     facts: list[str]
 
 
@@ -36,7 +37,7 @@ def read(tables: Tables, spec: VerbSpec, arguments: dict[str, Any]) -> Call:
     """Iterators among the targets are replaced by lists, so that the verb can read them again."""
     names = {id(t.tensors[slot]): t.fallback_name(slot) for t in tables for slot in t.everything()}
     names |= {id(p): name for name, p in reversed(list(tree.parameters(tables[0].model)))}
-    tensors, facts = [], []
+    tensors, modules, facts = [], [], []
     for holder, key in _places(arguments):
         if key == "companions":  # What they hold is each rank's own affair.
             continue
@@ -57,10 +58,11 @@ def read(tables: Tables, spec: VerbSpec, arguments: dict[str, Any]) -> Call:
             facts.append(f"{key} refused ({refusal})")
             continue
         tensors += selection.tensors
+        modules += [module for module, _ in selection.modules]
         found, given = selection.found.items(), selection.given
         named = [f"{key} {_name(names.get(i) or given.get(i), tensor)}" for i, tensor in found]
         facts += named if spec.ordered else sorted(named)
-    return Call(spec.effect, arguments, tensors, facts)
+    return Call(spec.effect, arguments, tensors, modules, facts)
 
 
 def _places(arguments: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from optimgr._distributed.agreement import agree
 from optimgr._distributed.lockstep import Call, Lockstep, T
 from optimgr._errors import ConflictError
 from optimgr._native import distributed
 from optimgr._regions import parts
-from optimgr._table import Tables, model as tree, roster
+from optimgr._table import Tables, model as tree
 from optimgr._verbs import membership
 from optimgr._verbs.spec import Effect
 
@@ -29,7 +31,8 @@ class Sharded(Lockstep):
     def __init__(self, tables: Tables, model: nn.Module) -> None:
         shards: list[Any] = [p for unit in distributed.of(model) for p in distributed.shards(unit)]
         super().__init__(tables, shards[0].device_mesh.get_all_groups() if shards else [])
-        self._model, self._known = model, set(shards)
+        self._model, self._device = model, shards[0].device_mesh.device_type if shards else "cpu"
+        self._known = WeakSet(model.modules())  # Those that every rank has alike.
         parts.listeners.add(self)
 
     def first_part_taken(self, tensor: Tensor) -> None:
@@ -75,19 +78,27 @@ class Sharded(Lockstep):
     def _adapt_to(self, call: Call) -> None:
         for unit in distributed.of(self._model):
             distributed.refresh_dtypes(unit)
-        tensors = [p for t in self._tables for p in roster(t)[1] if hasattr(p, "device_mesh")]
+        if call.effect in (Effect.ADMITS, Effect.SYNCS):
+            self._equalise([self._model, *call.modules])
+
+    @torch.no_grad()
+    def _equalise(self, roots: list[nn.Module]) -> None:
+        """Whatever several ranks hold of a new module takes the values of the first of them."""
+        modules = (each for root in roots for each in root.modules())
+        new = list(dict.fromkeys(each for each in modules if each not in self._known))
+        self._known.update(new)
+        held = (p for each in new for p in (*each.parameters(False), *each.buffers(False)))
+        tensors: list[Any] = [p for p in dict.fromkeys(held) if not nn.parameter.is_lazy(p)]
+        facts = [f"a new {p.dtype} tensor of shape {tuple(p.shape)}" for p in tensors]
+        for group in self._groups:
+            agree(group, "has new modules", facts)
         for tensor in tensors:
-            if tensor not in self._known:
-                _equalise_replicas(tensor)
-        self._known = set(tensors)
-
-
-@torch.no_grad()
-def _equalise_replicas(shard: Any) -> None:
-    """On a mesh that also replicates, copies of a new shard take the values of the first."""
-    local: Tensor = shard.to_local()
-    for dim, placement in enumerate(shard.placements):
-        if placement.is_replicate():
-            values = local.to(shard.device_mesh.device_type).contiguous()
-            dist.broadcast(values, group=shard.device_mesh.get_group(dim), group_src=0)
-            local.copy_(values)
+            if not hasattr(tensor, "device_mesh"):
+                copies = [(tensor, group) for group in self._groups]
+            else:
+                dims = (dim for dim, how in enumerate(tensor.placements) if how.is_replicate())
+                copies = [(tensor.to_local(), tensor.device_mesh.get_group(dim)) for dim in dims]
+            for local, group in copies:
+                values = local.to(self._device).contiguous()
+                dist.broadcast(values, group=group, group_src=0)
+                local.copy_(values)

@@ -1,26 +1,19 @@
-"""Giving a tensor other values or another size in place, and keeping its layer true to that."""
+"""Giving a tensor other values or another size in place."""
 
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import attrs
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from optimgr._errors import ConflictError, warn
+from optimgr._errors import ConflictError
 from optimgr._kernels.layout import require_memory
-from optimgr._native.modules import NormLayer
 from optimgr._native.tensors import may_be_in_a_graph, run_own_gradient_hooks
 from optimgr._regions import Piece, RegionGradient
 from optimgr._regions.parts import deposit
-from optimgr._state import Splice, Swap
 from optimgr._table import keyed
-
-_TRANSPOSED = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
-_FRESH_STATISTICS = {"running_mean": 0.0, "running_var": 1.0}
-REGROUPED = "_optimgr_regrouped"  # How many groups a GroupNorm had, and takes again when it can.
 
 
 def resize_in_place(tensor: Tensor, values: Tensor) -> None:
@@ -68,66 +61,3 @@ def _outdated(tensor: Tensor) -> Callable[[Any], Any]:
         return (None,)
 
     return deliver
-
-
-def refit(module: nn.Module) -> None:
-    """Set the size attributes of one of torch's layers from the shape that its weight has now."""
-    weight = getattr(module, "weight", None)
-    if weight is None and isinstance(module, NormLayer):
-        weight = module.running_mean
-    if not isinstance(weight, Tensor):
-        return
-    shape = tuple(weight.shape)
-    if isinstance(module, nn.Linear) and len(shape) == 2:
-        module.out_features, module.in_features = shape
-    elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        module.num_embeddings, module.embedding_dim = shape
-    elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d | _TRANSPOSED):
-        if 1 < module.groups == module.in_channels == module.out_channels and shape[1] == 1:
-            module.groups = shape[0]  # Depthwise: one group for each channel.
-        if shape[0] % max(module.groups, 1):
-            warn(
-                f"A {type(module).__name__} now has {shape[0]} filters, which do not divide into "
-                f"its {module.groups} groups, so it cannot run. Keep as many in each group."
-            )
-        sizes = shape[0], shape[1] * module.groups
-        module.in_channels, module.out_channels = sizes if module.transposed else sizes[::-1]
-        module.kernel_size = shape[2:]
-    elif isinstance(module, NormLayer):
-        module.num_features = shape[0]
-    elif isinstance(module, nn.PReLU):
-        module.num_parameters = shape[0]
-    elif isinstance(module, nn.GroupNorm):
-        before, channels = vars(module).get(REGROUPED, module.num_groups), shape[0]
-        if math.gcd(before, module.num_channels) != module.num_groups:  # Not our doing.
-            before = module.num_groups
-        module.num_channels = channels
-        if (groups := math.gcd(before, channels)) != module.num_groups:
-            vars(module).update({"num_groups": groups, REGROUPED: before})
-        if groups != before:
-            warn(
-                f"A GroupNorm now has {channels} channels, which do not divide into its {before} "
-                f"groups, so it takes {module.num_groups}. That changes what it computes. To avoid "
-                "it, keep as many channels in each group."
-            )
-    elif isinstance(module, nn.LayerNorm | nn.RMSNorm):
-        module.normalized_shape = shape
-
-
-def spliced_statistics(module: nn.Module, splice: Splice | Swap) -> list[tuple[Tensor, Tensor]]:
-    """Each running statistic of a layer whose weight is being resized, with its new values."""
-    return [
-        (buffer, splice.as_splice().apply(buffer, fresh, inherit=True))
-        for name, fresh in _FRESH_STATISTICS.items()
-        if isinstance(module, NormLayer) and (buffer := getattr(module, name)) is not None
-        if len(buffer) == splice.size
-    ]
-
-
-def move_padding(module: nn.Module, splice: Splice | Swap) -> None:
-    """An embedding's padding row keeps its role at its new position, unless it was pruned."""
-    if not isinstance(module, nn.Embedding | nn.EmbeddingBag) or module.padding_idx is None:
-        return
-    if splice.dim == 0 and (kept := splice.as_splice().kept) is not None:
-        positions = (kept == module.padding_idx).nonzero()
-        module.padding_idx = int(positions[0]) if len(positions) else None

@@ -1,8 +1,10 @@
 """The insides of process groups and of FSDP, whose *unit* is what it gathers and frees at once."""
 
+import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from optimgr._native import private, require
 from optimgr._native.modules import shown_instead
 
 _BROADCAST_BUCKET_BYTES = 250 << 20  # As DDP's.
+_BY_NAME = "torch.distributed.checkpoint.state_dict"
 
 
 def store_of(group: "dist.ProcessGroup") -> Any:
@@ -27,6 +30,30 @@ def timeout_of(group: Any) -> float:
 
 def broadcast_together(group: "dist.ProcessGroup", tensors: list[Tensor]) -> None:
     dist._broadcast_coalesced(group, tensors, _BROADCAST_BUCKET_BYTES, 0)
+
+
+class Loading(NamedTuple):
+    """A call of `torch.distributed.checkpoint.load` that is asking one object for its template."""
+
+    asked: object
+    saved: dict[tuple[str | int, ...], Any]  # By path within that, what is known of each item.
+
+
+def checkpoint_being_loaded() -> Loading | None:
+    """torch hands neither over, so both are read off the frame of `load`.
+
+    None also under `get_optimizer_state_dict`, which needs the groups as they are now.
+    """
+    loader = sys.modules.get("torch.distributed.checkpoint.state_dict_loader")
+    code, frame = loader and inspect.unwrap(loader.load).__code__, inspect.currentframe()
+    while code and frame and frame.f_globals.get("__name__") != _BY_NAME:
+        if frame.f_code is code and {"storage_reader", "key"} <= (held := frame.f_locals).keys():
+            metadata, key = held["storage_reader"].read_metadata(), held["key"]
+            paths = (metadata.planner_data or {}).items()
+            saved = {p[1:]: metadata.state_dict_metadata[name] for name, p in paths if p[0] == key}
+            return Loading(held["state_dict"][key], saved)
+        frame = frame.f_back
+    return None
 
 
 def is_sharded(module: nn.Module) -> bool:

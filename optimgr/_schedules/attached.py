@@ -1,7 +1,9 @@
 """The attached schedulers of one optimizer, kept in step with its groups."""
 
+import gc
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import attrs
@@ -9,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
 from torch.optim.swa_utils import SWALR
 
-from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError, warn
+from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError, OptimgrError, warn
 from optimgr._schedules import discovery, foreign, lists
 from optimgr._schedules.joining import follow, in_charge, join
 from optimgr._schedules.lists import (
@@ -51,6 +53,7 @@ class Schedules:
         self._retired: Share | None = None
         self._retired_at: list[int] | None = None
         self._warned = False
+        self._fitted = weakref.WeakSet[Scheduler]()  # See `fitting_strangers`.
 
     def _attaching(self, root: Scheduler, *, spanning: bool) -> Callable[[], None]:
         """Check, and return what attaches it. One that is `spanning` schedules all `among`."""
@@ -73,7 +76,7 @@ class Schedules:
                 )
 
         def commit() -> None:
-            if not self.roots:
+            if not (self.roots or (self._fitted and root in self._fitted)):
                 self._lineage = list(range(count))
             roots = [each for each in self.roots if each not in members]
             self._attached = list(map(weakref.ref, [*roots, root]))
@@ -364,6 +367,31 @@ def attach(scheduler: object, among: Sequence[Schedules], manager: object) -> No
         )
     for commit in [each._attaching(root, spanning=len(chosen) > 1) for each in chosen]:
         commit()
+
+
+@contextmanager
+def fitting_strangers(among: Sequence[Schedules], manager: object) -> Iterator[None]:
+    """For a load that brings other groups: attach meanwhile the schedulers that nobody has yet.
+
+    A Trainer builds its own, loads the optimizer and then the scheduler, and only afterwards lets a
+    callback attach it. Nothing leads from an optimizer to it, so it is looked for in the heap.
+    """
+    marked = (any("initial_lr" in group for group in each._groups) for each in among)
+    found: list[Scheduler] = []
+    if not any(each.roots for each in among) and any(marked):
+        gc.collect()
+        found = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
+        nested = {child for each in found for child in lists.children(each)}
+        for scheduler in (each for each in found if each not in nested):
+            with suppress(OptimgrError):  # It is another optimizer's, or fits the new groups.
+                attach(scheduler, among, manager)
+    try:
+        yield
+    finally:
+        for each in among if found else ():
+            for root in each.roots:
+                each._fitted.add(root)
+                each.detach(root)
 
 
 def _unwrapped(scheduler: object) -> Scheduler:

@@ -364,7 +364,7 @@ class StateStore:
         self.begin_outer(slots)
 
     def begin_outer(self, slots: Ints) -> None:
-        """What a wrapper makes as it adds a group it may not be able to do without, even to load."""
+        """A wrapper may need what it makes as it adds a group even to load a checkpoint."""
         for record, members in self.table.by_group(slots) if self.table.nest else ():
             self.table.nest.begin(self.table.tensors_at(members), record.options)
 

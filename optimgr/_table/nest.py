@@ -71,7 +71,7 @@ class Nest:
             inner.param_groups[:] = self._outer().param_groups
 
     def begin(self, tensors: list[Tensor], options: Mapping[str, Any]) -> None:
-        """Let a class that makes state as it adds a group, as slow weights are, make it for these."""
+        """Let a class that makes state as it adds a group, such as slow weights, do so now."""
         outer = self._outer()
         tensors = [tensor for tensor in tensors if not outer.state.get(tensor)]
         add, is_shared = type(outer).add_param_group, len(self._followers) == len(self.inner)

@@ -91,6 +91,7 @@ def remove_group(edit: Edit, group: GroupRef) -> None:
     record = groups.find(targets.records_of(edit.tables), group)
     owner = next(each for each in edit.each if record in each.table.groups.records)
     (table := owner.table).rule.refuse_if_coupled("give up its group")
+    table.nest.check_reached(groups=True)
     if not slots_of(table, record.params).all():
         follow_groups(table)
     owner.remove(table.slots_of(record.params))

@@ -90,11 +90,15 @@ def check_supported(table: ParamTable, tensor: Tensor, depth: int) -> None:
         cause = "differentiable=True needs whole tensors."
     elif cause is None and not is_raw(tensor):
         cause = "it is not a plain dense tensor."
-    elif cause is None and not table.rule.stock:
-        if not table.rule.divides(table.optimizer.state.get(tensor, {}), tensor.shape):
-            cause = "its state is not one plain value for each element, as when it is quantised."
+    elif cause is None and not (table.rule.stock or _has_divisible_state(table, tensor)):
+        cause = "its state is not one plain value for each element, as when it is quantised."
     if cause is not None:
         raise ConflictError(f"Cannot treat part of {table.describe(tensor)} apart: {cause}")
+
+
+def _has_divisible_state(table: ParamTable, tensor: Tensor) -> bool:
+    shape = table.layout_of(slot).shape if (slot := table.slot_of(tensor)) else tensor.shape
+    return table.rule.divides(table.optimizer.state.get(tensor, {}), shape)
 
 
 @contextmanager

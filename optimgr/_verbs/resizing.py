@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from optimgr._edit import Edit, InPlace, check_writable, resize_in_place, storage
+from optimgr._edit import Edit, InPlace, check_writable, layers, resize_in_place
 from optimgr._errors import (
     ConflictError,
     InvalidTypeError,
@@ -18,7 +18,6 @@ from optimgr._errors import (
     warn,
 )
 from optimgr._kernels.layout import is_raw
-from optimgr._native.modules import own_parameters
 from optimgr._regions import positions_along
 from optimgr._results import PruneResult
 from optimgr._state import Splice, StateStore, Swap, conform, owner_of
@@ -85,7 +84,7 @@ def prune(edit: Edit, target: Target, how: Pruning) -> PruneResult | None:
     lone = isinstance(how.companions, Tensor | str) or not isinstance(how.companions, Iterable)
     companions = [_one(tables, each) for each in ([how.companions] if lone else how.companions)]
     parts = map(ParamTable.tensors_at, tables, targets.managed(tables, selection))
-    for tensor in chain(*parts, companions):
+    for tensor in chain(_without_magnitudes(table, list(chain(*parts)), how.dim), companions):
         along = checked_dim(table, tensor, how.dim)
         if (size := tensor.shape[along]) not in by_size:
             if by_size and (not how.keep_order or any(tensor is each for each in companions)):
@@ -96,8 +95,8 @@ def prune(edit: Edit, target: Target, how: Pruning) -> PruneResult | None:
             by_size[size] = _cut(table, tensor, along, how)
         changes[tensor] = attrs.evolve(by_size[size], dim=along)
     owners = _resize(edit, selection, changes, {}, in_place=not how.keep_order)
-    followed = {*changes, *(buffer for layer in owners for buffer in layer.buffers(False))}
-    if skipped := [p for p in selection.tensors if p not in followed]:
+    followed = {*changes, *(buffer for layer in owners for buffer in layer.buffers())}
+    if skipped := [p for p in targets.unmanaged(tables, selection.tensors) if p not in followed]:
         left = f"prune() left {', '.join(map(table.describe, skipped[:5]))} as it was"
         edit.then(
             warn,
@@ -109,6 +108,19 @@ def prune(edit: Edit, target: Target, how: Pruning) -> PruneResult | None:
         torch.zeros(0, dtype=torch.int64), 0, 0
     )
     return PruneResult(cut.sources, cut.destinations)
+
+
+def _without_magnitudes(table: ParamTable, tensors: list[Tensor], dim: int) -> list[Tensor]:
+    """Leave out that of a weight norm, where it has one value for all the slices that are cut."""
+    lone = {
+        p for p in tensors if isinstance(dim, int) and -p.ndim <= dim < p.ndim and p.size(dim) == 1
+    }
+    magnitudes = set()
+    for _, layer in tree.modules(table.model if lone else None):
+        first, *rest = rewriting.standing_for(layer, "weight") or [None]
+        if first in lone and not lone.issuperset(rest):
+            magnitudes.add(first)
+    return [tensor for tensor in tensors if tensor not in magnitudes]
 
 
 def _cut(table: ParamTable, tensor: Tensor, dim: int, how: Pruning) -> Splice | Swap:
@@ -204,8 +216,12 @@ def _resize(
     for tensor, change in changes.items():
         check_writable(tensor, table.describe, resizing=True)
         _check(edits[tensor].store, tensor, change)
-    for layer, change in (owners := _owners(table, named, changes)).items():
-        for buffer, values in storage.spliced_statistics(layer, change):
+    roots = (table.model, *(module for module, _ in named.modules))
+    around = dict.fromkeys(layer for root in roots for _, layer in tree.modules(root))
+    for layer in around:
+        _follow_rewriting(edit, layer, changes, fills)
+    for layer, change in (owners := _owners(around, changes)).items():
+        for buffer, values in layers.spliced_statistics(layer, change):
             if buffer not in changes:
                 check_writable(buffer, table.describe, resizing=True)
                 edit.then(resize_in_place, buffer, values)
@@ -217,16 +233,31 @@ def _resize(
         elif not (in_place and rows.resize_managed(store, slot, change, fill)):
             edits[tensor].splice(slot, change.as_splice(), fill)
     for layer, change in owners.items():
-        edit.then(storage.refit, layer)
-        edit.then(storage.move_padding, layer, change)
+        edit.then(layers.refit, layer)
+        edit.then(layers.move_padding, layer, change)
     return list(owners)
 
 
-def _owners(
-    table: ParamTable, named: Selection, changes: _Changes
-) -> dict[nn.Module, Splice | Swap]:
+def _owners(around: Iterable[nn.Module], changes: _Changes) -> dict[nn.Module, Splice | Swap]:
     """The layers whose weight is being resized. A layer goes by its weight, never by its bias."""
-    roots = (table.model, *(module for module, _ in named.modules))
-    layers = (layer for root in roots for _, layer in tree.modules(root))
-    weights = {layer: own_parameters(layer).get("weight") for layer in layers}
-    return {layer: changes[each] for layer, each in weights.items() if each in changes}
+    weights = ((layer, p) for layer in around for p in rewriting.standing_for(layer, "weight"))
+    return {layer: changes[weight] for layer, weight in weights if weight in changes}
+
+
+def _follow_rewriting(
+    edit: Edit, layer: nn.Module, changes: _Changes, fills: dict[Tensor, Tensor]
+) -> None:
+    for name, tensor in layers.rewritten_in(layer, changes):
+        splice = changes[tensor].as_splice()
+        if (computed := vars(layer).get(name)) is not None and computed.shape == tensor.shape:
+            edit.then(setattr, layer, name, splice.apply(computed, fills.get(tensor, 0)))
+        for aid, values in layers.spliced_aids(layer, name, tensor, splice):
+            if aid not in changes and values is not None:
+                check_writable(aid, edit.table.describe, resizing=True)
+                edit.then(resize_in_place, aid, values)
+            elif aid not in changes:
+                edit.then(
+                    warn,
+                    f"{edit.table.describe(aid)} belongs to the parametrization of a resized "
+                    "weight, and was left as it was. If it must follow, resize it in the same call.",
+                )

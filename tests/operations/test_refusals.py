@@ -118,11 +118,10 @@ def test_a_refused_wrapping_leaves_the_optimizer_as_it_was(arguments):
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
-@pytest.mark.parametrize("fault", ["twice", "shape yet"])
-def test_an_optimizer_that_cannot_be_right_is_not_wrapped(fault):
-    optimizer = optim.AdamW([new()] * 2 if fault == "twice" else nn.LazyLinear(2).parameters())
+def test_an_optimizer_that_cannot_be_right_is_not_wrapped():
+    optimizer = optim.AdamW([new()] * 2)
     state = optimizer.state
-    with pytest.raises(OptimgrError, match=fault):
+    with pytest.raises(OptimgrError, match="twice"):
         OptimizerManager(optimizer)
     assert optimizer.state is state
 

@@ -47,6 +47,8 @@ class Replicated(Lockstep):
             )
 
     def note_restriction(self) -> None:
+        for replica in self._replicas:
+            replica.refuse_under_join("the regions of restrict()")
         self._unshared = True
 
     def before_reading_gradients(self) -> None:

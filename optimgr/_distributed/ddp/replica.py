@@ -5,6 +5,7 @@ next forward pass, so that it still serves a backward pass that was due. Paramet
 serve are *apart*: their gradients are averaged here, at the end of backward.
 """
 
+import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ from optimgr._regions import parts
 from optimgr._table import keyed
 
 _PASS = reducer.BEFORE_FORWARD, reducer.AFTER_FORWARD
+_JOIN = "join_hook"
 _PARTS_EVERYWHERE = (
     "Every rank must make the same lifecycle calls, and take its first part of a parameter in the "
     "same pass. To announce one beforehand, evaluate optimgr.part(p)[...] on every rank."
@@ -68,19 +70,21 @@ class Replica:
         self._stale = not reducer.fits(ddp, list(self._present.values()))
         self._ask_for_parts = True  # Whether the ranks have yet to compare which have parts.
         self._accumulating = False  # Whether gradients hold the sum of passes under `no_sync`.
+        self._joining: Callable[[], Any] = lambda: None  # The hook of a `Join` that has not ended.
         for other in list(parts.listeners):
             if isinstance(other, Replica) and other.ddp.module is ddp.module:
                 other.retire()
         self._sort()
         for name, method in zip(_PASS, (self._before_forward, self._after_forward), strict=True):
             vars(ddp)[name] = _Override(self, name, method)
+        vars(ddp)[_JOIN] = _Override(self, _JOIN, self._join_hook)
         parts.listeners.add(self)
 
     def retire(self) -> None:
         """Take the hooks off a module that goes on without this wrapper."""
         parts.listeners.discard(self)
         self._averager.serve([])
-        for name in _PASS:
+        for name in (*_PASS, _JOIN):
             vars(self.ddp).pop(name, None)
 
     # Told by managers and parts
@@ -116,6 +120,15 @@ class Replica:
         self._accumulating = False
         self._merge_ids()
 
+    def refuse_under_join(self, what: str) -> None:
+        """A rank that has run out of inputs answers DDP's own collectives, and none of ours."""
+        if self._joining() is not None and reducer.has_uneven_inputs(self.ddp):
+            self._joining = lambda: None  # The error ends the block, unseen.
+            raise ConflictError(
+                f"Under Join, {what} cannot be shared between the ranks: one that has joined would "
+                "never answer. Give every rank as many steps, if only with an empty part."
+            )
+
     def before_own_backward(self, loss: Tensor) -> None:
         """For a caller that runs backward inside the forward pass, and has armed the reducer."""
         if self.ddp.require_backward_grad_sync and self._catch_up():
@@ -124,6 +137,15 @@ class Replica:
         self._expect_backward(loss)
 
     # Around the passes
+
+    def _join_hook(self, original: Callable[..., Any], /, **options: Any) -> Any:
+        self._joining = weakref.ref(hook := original(**options))
+        vars(hook)["post_hook"] = partial(self._after_join, self._joining)
+        return hook
+
+    def _after_join(self, hook: Callable[[], Any], is_last_joiner: bool) -> None:
+        self._joining = lambda: None
+        type(hook()).post_hook(hook(), is_last_joiner)
 
     def _before_forward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
@@ -150,9 +172,11 @@ class Replica:
     def _after_backward(self) -> None:
         apart, self._accumulating = self._averager.tensors, False
         self._catch_up()  # Parts can be trained with no forward pass of the wrapper.
+        apart = [p for p in dict.fromkeys([*apart, *self._averager.tensors]) if p.requires_grad]
+        if apart:
+            self.refuse_under_join(f"the gradient of {self._name(apart[0])}")
         self._merge_ids()
-        apart = list(dict.fromkeys([*apart, *self._averager.tensors]))
-        self._averager.average([tensor for tensor in apart if tensor.requires_grad])
+        self._averager.average(apart)
         for tensor in self._reduced if reducer.fills_unused(self.ddp) else ():
             if tensor.grad is not None:
                 run_own_gradient_hooks(tensor)
