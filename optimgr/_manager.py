@@ -558,8 +558,7 @@ class OptimizerManager(Optimizer):
         tables, is_own_step = self._team.tables, type(self).step is OptimizerManager.step
         is_fused = all(group.get("fused") for group in self.param_groups)
         is_fused &= all(table.rule.stock and table.rule.elementwise for table in tables)
-        pinning = list(filter(keyed.among, tables))
-        unpin = (lambda: [keyed.note_step(table, None) for table in pinning]) if pinning else None
+        unpin = partial(keyed.note_skipped_step, tables) if any(map(keyed.among, tables)) else None
         return optimizers.meet_scaler(self, is_fused and is_own_step, unpin)
 
     @property

@@ -29,7 +29,7 @@ class Share:
 
 
 def join(tables: Tables, parts: list[Saved]) -> Saved:
-    state, groups, shares, numbers = {}, [], [], count()
+    state, groups, shares, numbers = Saved(), [], [], count()
     for table, part in zip(tables, parts, strict=True):
         rest = dict(part["state"])
         for group in part["param_groups"]:

@@ -396,7 +396,7 @@ def fitting_strangers(among: Sequence[Schedules], manager: object) -> Iterator[N
 
 def _unwrapped(scheduler: object) -> Scheduler:
     """What is inside any wrappers, such as accelerate's, that keep no list of their own."""
-    found = list(filter(lists.is_scheduler, lists.layers(scheduler, "scheduler")))
+    found: list[Scheduler] = list(filter(lists.is_scheduler, lists.layers(scheduler, "scheduler")))
     if not found:
         raise InvalidTypeError(
             f"{type(scheduler).__name__} is not a scheduler. Pass an instance of "

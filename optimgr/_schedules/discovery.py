@@ -7,7 +7,7 @@ stepped with one group more: a list is per-group if it then comes out longer, or
 import math
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -65,7 +65,7 @@ def with_built_entries(template: Share, scaled: Share, old: Rate, new: Rate, gro
 
 
 def _by_trial(
-    scheduler: Scheduler, held: dict[str, Sequence[Any]], named: dict[str, Kind], groups: int
+    scheduler: Scheduler, held: Mapping[str, Sequence[Any]], named: dict[str, Kind], groups: int
 ) -> dict[str, Kind]:
     fitting = [name for name, v in held.items() if len(v) == groups and all(map(_is_entry, v))]
     unknown, kinds = [name for name in fitting if name not in named], dict[str, Kind]()
@@ -120,7 +120,7 @@ def _with_one_more(scheduler: Scheduler, longer: list[str], *, at_start: bool) -
     columns, shares = [Column(ref, name, Kind.SHARED) for name in longer], []
     for position in (*range(len(groups)), -1):
         share = Share(0, options_of(groups[position]), {c: c.read()[position] for c in columns})
-        base = float(share.options.get("initial_lr", share.options["lr"]))
+        base = float(share.options["initial_lr" if "initial_lr" in share.options else "lr"])
         base = base if position >= 0 else 0.37 * base or 0.37
         shares.append(_at_start(share, share.options, base) if at_start else share)
     return Rehearsal([scheduler], shares)

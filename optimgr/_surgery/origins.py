@@ -83,7 +83,7 @@ class Origins:
         """A grid of positions among the traced, from 1. It has 0 where nothing was copied in."""
         dtype, device = torch.uint8 if len(self._traced) < 256 else torch.int32, self.tensor.device
         numbers = torch.arange(len(self._traced) + 1, device=device).to(dtype)
-        labels = dict(zip(self._traced, numbers[1:], strict=True))
+        labels: dict[Source, Tensor] = dict(zip(self._traced, numbers[1:], strict=True))
         if not self.history:
             return numbers[0]
         if sole := self.history[-1].sole:

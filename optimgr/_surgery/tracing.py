@@ -105,7 +105,7 @@ class Trace:
             return
         view = self.view_of(values)
         if view.node is not None or self._is_overwritten(target, view):
-            self._record(target, None, {"src": view}, sole=view.node and view.node.sole)
+            self._record(target, None, {"src": view}, sole=view.node.sole if view.node else None)
 
     def _write(self, operator: Operator, arguments: Arguments) -> None:
         others = {name: value for name, value in arguments.items() if name != "self"}
@@ -120,7 +120,7 @@ class Trace:
             return
         given = self._with_views({k: v for k, v in arguments.items() if k not in operator.written})
         if nodes := [view.node for view in views_in(given)]:
-            soles = {node and node.sole for node in nodes}
+            soles = {node.sole if node else None for node in nodes}
             is_mixed = len(soles) > 1 or operator.name in _FILLS or "value" in given
             if any(nodes) or self._is_overwritten(result, View(None, Geometry.of(result))):
                 self._record(

@@ -69,6 +69,11 @@ def note_step(table: ParamTable, only: list[Tensor] | None) -> None:
         each.directory.unpin()
 
 
+def note_skipped_step(tables: Iterable[ParamTable]) -> None:
+    for table in tables:
+        note_step(table, None)
+
+
 def _live() -> list[Keyed]:
     """As of one moment, since threads may add to them."""
     return [each for held in LIVE.valuerefs() if (each := held()) is not None]

@@ -18,7 +18,7 @@ class Warmups:
         self._running = 0
 
     def __bool__(self) -> bool:
-        return bool(self._running)
+        return self._running > 0
 
     def slots(self) -> Ints:
         return np.flatnonzero(self._rows[:, 1])
@@ -41,9 +41,9 @@ class Warmups:
         """One `Progress` for all, or one for each."""
         if self or np.any(progress):
             self.reserve(int(slots.max(initial=0)))
-            self._running -= np.count_nonzero(self._rows[slots, 1])
+            self._running -= int(np.count_nonzero(self._rows[slots, 1]))
             self._rows[slots] = progress
-            self._running += np.count_nonzero(self._rows[slots, 1])
+            self._running += int(np.count_nonzero(self._rows[slots, 1]))
 
     def advance(self, slots: Ints) -> None:
         """These have taken a step."""

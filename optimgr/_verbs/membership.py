@@ -26,7 +26,8 @@ def add(edit: Edit, target: Target, asked: Request) -> Group | None:
     asked = asked.as_meant(edit, ())
     to, warmup = asked.destination(edit), requests.warmup_in(tables, asked.warmup)
     placement = None if to is None else Placement(to)
-    record, first = placement and placement.for_new(asked.group, asked.options), None
+    record = placement.for_new(asked.group, asked.options) if placement else None
+    first: GroupRecord | None = None
     for table, slots in zip(tables, parts, strict=True):
         for present, (slot, *_) in table.by_group(slots):
             is_elsewhere = to is not None and to.table is not table
@@ -36,7 +37,7 @@ def add(edit: Edit, target: Target, asked: Request) -> Group | None:
         if len(slots):
             new, first = targets.unmanaged([table], new), first or table.record_of(int(slots[0]))
     if not new:
-        return first and first.handle
+        return first.handle if first else None
     if to is None or placement is None or record is None:
         raise requests.ambiguous(tables, edit.table.describe(new[0]))
     to.table.rule.refuse_if_coupled("take more")

@@ -60,7 +60,7 @@ class Request(NamedTuple):
 
     def _as_option(self, word: str) -> "Request":
         options = {**self.options, word: getattr(self, word)}
-        return self._replace(options=options, **{word: None})  # type: ignore[arg-type]
+        return self._replace(options=options, **{word: None})
 
 
 def chosen(edit: Edit, optimizer: OptimizerRef | None) -> Edit | None:

@@ -21,7 +21,7 @@ from optimgr._kernels.layout import is_raw
 from optimgr._regions import positions_along
 from optimgr._results import PruneResult
 from optimgr._state import Splice, StateStore, Swap, conform, owner_of
-from optimgr._table import ParamTable, Tables, check_initialised, keyed, model as tree
+from optimgr._table import ParamTable, Tables, check_initialised, keyed, model as tree, rewriting
 from optimgr._verbs import regions, targets
 from optimgr._verbs.targets import Selection, Target
 
@@ -259,5 +259,5 @@ def _follow_rewriting(
                 edit.then(
                     warn,
                     f"{edit.table.describe(aid)} belongs to the parametrization of a resized "
-                    "weight, and was left as it was. If it must follow, resize it in the same call.",
+                    "weight, and was left as it was. To resize it too, name it in the same call.",
                 )

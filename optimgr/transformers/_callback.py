@@ -141,7 +141,7 @@ class OptimizerManagerCallback(TrainerCallback):
         return original(*args, **kwargs)
 
     def _load_weights(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with _weights.taking_saved_shapes(self._trainer.model):
+        with _weights.taking_saved_shapes(_serving.model_of(self._trainer)):
             return original(*args, **kwargs)
 
     def _load_optimizer(self, original: Callable[..., Any], /, checkpoint: str | None) -> None:
@@ -180,7 +180,7 @@ class OptimizerManagerCallback(TrainerCallback):
 
     def _retire_if_replaced(self) -> None:
         if self._takeover is not None and not self._takeover.serves(self._trainer):
-            self._takeover.retire(self._trainer.model)
+            self._takeover.retire(_serving.model_of(self._trainer))
             self._takeover = None
 
     def _now(self, state: TrainerState) -> dict[str, int]:

@@ -18,6 +18,7 @@ from optimgr._table import Group
 from optimgr._verbs.membership import can_train
 from optimgr._verbs.placement import GroupRef
 from optimgr._verbs.targets import rereadable
+from optimgr.transformers._serving import model_of
 
 
 @attrs.frozen
@@ -30,7 +31,7 @@ class Decay:
     @classmethod
     def followed_by(cls, optimizer: Optimizer, trainer: Trainer) -> "Decay | None":
         """None for an optimizer whose groups were made by some other rule."""
-        model, groups = trainer.model, optimizer.param_groups
+        model, groups = model_of(trainer), optimizer.param_groups
         rule = cls(trainer.args.weight_decay, lambda: trainer.get_decay_parameter_names(model))
         if [group.get("weight_decay") for group in groups] != [rule.rate, 0.0]:
             return None

@@ -1,7 +1,9 @@
 """The set-ups of a Trainer under which no manager can be right."""
 
 from collections.abc import Iterator
+from typing import cast
 
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 from transformers.utils import is_sagemaker_mp_enabled
@@ -12,6 +14,11 @@ from optimgr._schedules import layers
 _USE_DDP = "Train in one process, or in several without sharding."
 _USE_ANOTHER = "Choose an optimizer that takes ordinary steps, such as optim='adamw_torch'."
 _STEPS_IN_BACKWARD = "updates the weights during backward, where no manager sees it"
+
+
+def model_of(trainer: Trainer) -> nn.Module:
+    """It is None only while the Trainer is being built."""
+    return cast(nn.Module, trainer.model)
 
 
 def check_served(trainer: Trainer) -> None:
@@ -47,7 +54,7 @@ def _obstacles(trainer: Trainer) -> Iterator[tuple[str, str, str]]:
         yield "SageMaker model parallelism", "partitions the optimizer", _USE_DDP
     mesh = getattr(accelerator, "parallelism_config", None)
     # By name, because importing that class is slow.
-    is_sharded = any(type(p.data).__name__ == "DTensor" for p in trainer.model.parameters())
+    is_sharded = any(type(p.data).__name__ == "DTensor" for p in model_of(trainer).parameters())
     if is_sharded or (mesh is not None and mesh.total_size != mesh.dp_replicate_size):
         yield "tensor, expert or context parallelism", "gives the ranks unlike shares", _USE_DDP
     if trainer.optimizer is None and trainer.optimizer_cls_and_kwargs is None:

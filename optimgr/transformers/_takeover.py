@@ -15,6 +15,7 @@ from optimgr._plans.plan import Plan
 from optimgr._plans.schedulers import Schedulers
 from optimgr._schedules import layers
 from optimgr.transformers._decay import Decay, DecayingManager
+from optimgr.transformers._serving import model_of
 from optimgr.transformers._weights import BaseWeights
 
 _KEY = "optimgr_callback"  # In the optimizer's state dict.
@@ -24,7 +25,7 @@ class Takeover:
     """The manager of one optimizer, which lasts through every `train()` that has that optimizer."""
 
     def __init__(self, trainer: Trainer, plan: Plan, options: Mapping[str, Any]) -> None:
-        self.model, self._plan = trainer.model, plan
+        self.model, self._plan = model_of(trainer), plan
         proxy, optimizer = _innermost(trainer.optimizer)
         self.build: Callable[..., OptimizerManager] = OptimizerManager
         self.base_weights, self._is_ours = BaseWeights(self.model), False

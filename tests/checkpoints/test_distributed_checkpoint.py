@@ -13,8 +13,9 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 
-from optimgr import OptimgrError
+from optimgr import OptimgrError, OptimizerManager, match_shapes
 from tests.checkpoints.runs import Run, assert_go_on_alike
+from tests.operations.test_several import Both, assert_alike
 from tests.oracle import assert_same, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -50,27 +51,63 @@ def test_a_converted_checkpoint_needs_no_state_or_group(tmp_path):
     assert resumed.manager.groups == ()
 
 
-@pytest.mark.parametrize(
-    "history",
-    [Run.train, lambda run: run.train().manager.add("head", lr=0.1), Run.upheave],
-    ids=["state", "groups", "both"],
-)
-def test_loading_in_place_raises_where_the_manager_lacks_a_place(tmp_path, history):
-    run, resumed = Run(), Run()
-    history(run)
-    dcp.save({"optimizer": run.manager}, checkpoint_id=tmp_path)
-    before = resumed.facts()
-    with pytest.raises(OptimgrError, match="dcp_to_torch_save"):
-        dcp.load({"optimizer": resumed.manager}, checkpoint_id=tmp_path)
-    assert_same(resumed.facts(), before, exact=True)
+class Whole:
+    """What torch's tutorials call the application's state."""
+
+    def __init__(self, run):
+        self.run = run
+
+    def state_dict(self):
+        return {"model": self.run.model.state_dict(), "optimizer": self.run.manager.state_dict()}
+
+    def load_state_dict(self, saved):
+        self.run.model.load_state_dict(saved["model"])
+        self.run.manager.load_state_dict(saved["optimizer"])
 
 
-def test_loading_in_place_restores_everything_where_there_is_a_place(tmp_path):
-    run, resumed = with_regions(Run().upheave()), Run().upheave()
-    dcp.save({"optimizer": run.manager, "model": run.model}, checkpoint_id=tmp_path)
-    dcp.load({"optimizer": resumed.manager, "model": resumed.model}, checkpoint_id=tmp_path)
+ROUTES = {
+    "itself": lambda run: {"model": run.model, "optimizer": run.manager},
+    "inside": lambda run: {"app": Whole(run)},
+}
+
+
+def fewer_groups(run):
+    run.train().manager.move(run.model.body, group="only")
+    run.manager.remove_group(0)
+    return run
+
+
+@pytest.mark.parametrize("route", ["itself", "inside", "by name"])
+@pytest.mark.parametrize("history", [Run.train, fewer_groups, lambda r: with_regions(r.upheave())])
+def test_loading_in_place_restores_everything_into_a_new_manager(tmp_path, history, route):
+    run, resumed = history(Run()), Run()
+    saved = {"model": run.model, "optimizer": by_fqn(run)} if route == "by name" else None
+    holders = ROUTES.get(route, ROUTES["itself"])
+    dcp.save(saved or holders(run), checkpoint_id=tmp_path)
+    match_shapes(resumed.model, run.model.state_dict())
+    dcp.load(holders(resumed), checkpoint_id=tmp_path)
     resumed.scheduler.load_state_dict(run.scheduler.state_dict())
     assert_go_on_alike(resumed, run)
+
+
+def test_loading_in_place_takes_several_optimizers_and_a_stock_one(tmp_path):
+    run, resumed, stock = Both().train(), Both(), Both(False).train()
+    run.manager.move("2.weight", optimizer=1, lr=0.5)
+    saved = {"model": run.model, "all": run.train().manager, "stock": stock.adamw}
+    dcp.save(saved, checkpoint_id=tmp_path)
+    dcp.load({"model": resumed.model, "all": resumed.manager}, checkpoint_id=tmp_path)
+    assert_alike(resumed, run)
+    dcp.load({"stock": (lone := OptimizerManager(Both(False).adamw))}, checkpoint_id=tmp_path)
+    assert lone.step_counts(lone.groups[0].params[0]) == 2
+
+
+def test_a_template_that_was_made_beforehand_raises_where_it_lacks_a_place(tmp_path):
+    dcp.save({"optimizer": Run().upheave().manager}, checkpoint_id=tmp_path)
+    before, template = (resumed := Run()).facts(), {"optimizer": resumed.manager.state_dict()}
+    dcp.load(template, checkpoint_id=tmp_path)
+    with pytest.raises(OptimgrError, match="the manager itself"):
+        resumed.manager.load_state_dict(template["optimizer"])
+    assert_same(resumed.facts(), before, exact=True)
 
 
 def resume_by_fqn(run, folder, **options):
@@ -98,7 +135,9 @@ def test_set_optimizer_state_dict_restores_freezing_and_regions(tmp_path):
 def test_set_optimizer_state_dict_raises_after_groups_changed(tmp_path, change, flatten):
     run = Run().train()
     change(run.manager)
-    with pytest.raises((OptimgrError, dcp.CheckpointException), match=r"dcp_to_torch|Missing key"):
+    with pytest.raises(
+        (OptimgrError, dcp.CheckpointException), match=r"manager itself|Missing key"
+    ):
         resume_by_fqn(run.train(), tmp_path, flatten_optimizer_state_dict=flatten)
 
 

@@ -36,12 +36,17 @@ def save(engine, route, folder):
         torch.save([twins.twin.state_dict(), twins.alone.state_dict()], folder / "alone.pt")
 
 
-def resume(engine, folder):
+def resume(engine, folder, converted):
     twins = Twins(wrap=WRAPPERS[engine])
-    saved = torch.load(folder / "whole.pt", weights_only=True, mmap=True)
-    weights = copy.copy(saved["model"])
-    set_model_state_dict(twins.wrapper, weights, options=StateDictOptions(full_state_dict=True))
-    twins.manager.load_state_dict(saved["optimizer"])
+    if converted:
+        saved = torch.load(folder / "whole.pt", weights_only=True, mmap=True)
+        weights = copy.copy(saved["model"])
+        set_model_state_dict(twins.wrapper, weights, options=StateDictOptions(full_state_dict=True))
+        twins.manager.load_state_dict(saved["optimizer"])
+    else:
+        weights = get_model_state_dict(twins.wrapper)
+        dcp.load({"model": weights, "optimizer": twins.manager}, checkpoint_id=folder)
+        set_model_state_dict(twins.wrapper, weights)
     for holder, state in zip(
         (twins.twin, twins.alone), torch.load(folder / "alone.pt"), strict=True
     ):
@@ -66,8 +71,8 @@ def resume(engine, folder):
 )
 def test_saved_on_two_ranks_and_resumed_on_one_or_three(pool, tmp_path, saver, route, loader):
     pool.run(save, 2, engine=saver, route=route, folder=tmp_path)
-    for size in (1, 3):
-        pool.run(resume, size, engine=loader, folder=tmp_path)
+    for size, converted in (1, False), (3, False), (3, True):
+        pool.run(resume, size, engine=loader, folder=tmp_path, converted=converted)
 
 
 def save_regions(folder):

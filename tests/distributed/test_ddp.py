@@ -3,6 +3,7 @@ import gc
 import pickle
 import weakref
 from functools import partial
+from itertools import tee
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from optimgr import OptimizerManager, detached
+from optimgr import OptimgrError, OptimizerManager, detached, part
 from optimgr._native import reducer
 from tests.distributed.pool import on_ranks
 from tests.distributed.twins import Chain, Twins, adamw, assert_equal_on_all_ranks, linear, randn
@@ -389,3 +390,60 @@ def test_a_detached_pass_through_the_wrapped_module():
     twins.train()
     assert not detached(twins.wrapper)(twins.rank, 0).requires_grad
     twins.train()
+
+
+@pytest.mark.parametrize("how", ["part", "restrict"])
+@on_ranks
+def test_regions_are_refused_under_join_and_work_after_it(how):
+    twins = Twins()
+
+    def one_step():
+        loss = twins.wrapper(twins.rank, 0, skip="c" * (how == "part"))
+        if how == "part":
+            loss = loss + part(twins.module.c.weight)[0].sum() + part(twins.module.c.bias)[0]
+        loss.backward()
+        if how == "restrict":
+            twins.manager.restrict("a.weight", [0])
+        twins.manager.step()
+        twins.manager.zero_grad()
+
+    for p in twins.module.c.parameters() if how == "part" else ():
+        part(p)[...]
+    with Join([twins.wrapper]):
+        pass
+    one_step()
+    with pytest.raises(OptimgrError, match="Under Join"), Join([twins.wrapper]):
+        one_step()
+
+
+def muon_and_adamw(parameters):
+    matrices, rest = (
+        [p for p in ps if p.ndim == n] for ps, n in zip(tee(parameters), (2, 1), strict=True)
+    )
+    return [torch.optim.Muon(matrices), adamw(rest)]
+
+
+@on_ranks
+def test_several_optimizers_and_surgery_keep_the_ranks_equal():
+    def deepen(manager, module, seed):
+        with manager.surgery():
+            module.d = copy.deepcopy(module.c)
+            module.a.weight = nn.Parameter(
+                torch.cat([module.a.weight.data[1:], randn(1, 4, seed=seed)])
+            )
+
+    twins = Twins(make=muon_and_adamw)
+    twins.train()
+    twins.call("freeze", "b")
+    twins.both(deepen)
+    twins.train()
+    twins.call("thaw", "b", warmup=3)
+    twins.train()
+    assert twins.manager.step_counts("d.bias") == 6
+
+
+@on_ranks
+def test_a_surgery_that_keeps_other_rows_on_each_rank_is_refused():
+    twins = Twins()
+    with pytest.raises(OptimgrError, match="ranks disagree"), twins.manager.surgery():
+        twins.module.a.bias = nn.Parameter(twins.module.a.bias.data[[twins.rank, 2, 2, 3]])

@@ -9,7 +9,16 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from optimgr import OptimgrError, OptimizerManager, detached, part
 from tests.distributed.pool import on_ranks
-from tests.distributed.twins import Chain, Twins, adamw, linear, randn, shard, whole
+from tests.distributed.twins import (
+    Chain,
+    Twins,
+    adamw,
+    assert_equal_on_all_ranks,
+    linear,
+    randn,
+    shard,
+    whole,
+)
 
 
 def like(module, layer, **options):
@@ -137,3 +146,15 @@ def test_a_part_of_a_gathered_parameter_is_refused(index):
     twins.module.a.register_forward_pre_hook(lambda layer, _: [part(layer.weight)[index], None][1])
     with pytest.raises(OptimgrError, match="fully_shard"):
         twins.backward()
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 1)])
+@on_ranks
+def test_an_added_module_starts_equal_on_all_ranks_buffers_included(shape):
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
+    twins = Twins(wrap=partial(shard, mesh=mesh))
+    (layer := linear(seed=10 + twins.rank)).register_buffer("noise", randn(3, seed=twins.rank))
+    twins.module.d = shard(layer, mesh=mesh)
+    twins.manager.add(layer.weight)
+    assert_equal_on_all_ranks(whole(dict(layer.state_dict())))
+    assert layer.noise.equal(randn(3, seed=0))

@@ -96,3 +96,11 @@ def test_load_state_resumes_bit_for_bit(saved_at):
     resumed = Run()
     resumed.accelerator.load_state("state")
     assert_ended_alike(resumed.train(range(saved_at, 8), CHANGES), first)
+
+
+def test_the_proxy_that_prepare_returns_is_refused_with_the_remedy():
+    from accelerate import Accelerator
+
+    prepared = Accelerator(cpu=True).prepare(torch.optim.SGD(torch.nn.Linear(1, 1).parameters()))
+    with pytest.raises(OptimgrError, match="Wrap the optimizer first"):
+        OptimizerManager(prepared)

@@ -94,3 +94,25 @@ def test_resuming_with_no_group_left():
     run.step(4)
     load(resumed, save(run))
     assert resumed.add(0.3)["lr"] == run.add(0.3)["lr"]
+
+
+def test_a_scheduler_that_is_attached_only_after_the_load_gets_its_functions():
+    def start():
+        model = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(3)))
+        groups = [{"params": layer.parameters()} for layer in model[:2]]
+        manager = OptimizerManager(torch.optim.SGD(groups, lr=0.1), model)
+        manager.step()
+        return manager, LambdaLR(manager, [lambda k: 1.0, lambda k: 0.5**k])
+
+    manager, scheduler = start()
+    manager.attach(scheduler)
+    manager.move("1.bias", group="late")
+    for k in 1, 2, 3:
+        saved = manager.state_dict(), scheduler.state_dict()
+        manager, scheduler = start()
+        manager.load_state_dict(saved[0])
+        scheduler.load_state_dict(saved[1])
+        manager.attach(scheduler)
+        manager.step()
+        scheduler.step()
+        assert scheduler.get_last_lr() == [0.1, 0.1 * 0.5**k, 0.1 * 0.5**k]

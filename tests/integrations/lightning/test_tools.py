@@ -137,3 +137,62 @@ def test_numbers_that_yaml_reads_as_strings_count_as_numbers():
     arguments = yaml.safe_load(CONFIG)["trainer"]["callbacks"][0]["init_args"]
     assert arguments["plan"][1]["lr"] == "1e-4"
     assert_ran_the_configured_plan(fit(Net("epoch"), OptimizerManagerCallback(**arguments)))
+
+
+@pytest.mark.parametrize("permanent", [True, False])
+def test_a_plan_and_a_resume_find_weights_that_model_pruning_has_renamed(permanent):
+    def run(*callbacks, **options):
+        plan = [{"epoch": 1, "freeze": "neck.weight"}, {"epoch": 2, "thaw": "n*.weight", "lr": 0.1}]
+        pruning = ModelPruning(
+            "l1_unstructured",
+            parameters_to_prune=[((module := Net()).neck, "weight")],
+            amount=lambda epoch: 0.2 if epoch == 0 else None,
+            use_lottery_ticket_hypothesis=False,
+            make_pruning_permanent=permanent,
+        )
+        if "ckpt_path" in options and not permanent:
+            prune.identity(module.neck, "weight")
+        trainer = fit(
+            module, callback := OptimizerManagerCallback(plan), pruning, *callbacks, **options
+        )
+        return trainer, callback.manager
+
+    whole, _ = run(saver := SaveEverywhere("on_train_epoch_end"))
+    resumed, manager = run(ckpt_path=saver.paths[1])
+    assert manager.step_counts("neck.weight") == 2 * BATCHES
+    assert manager.groups[-1].options["lr"] == 0.1
+    if not permanent:
+        assert_same_outcome(resumed, whole)
+
+
+def test_a_lazy_layer_trains_under_a_plan_and_resumes():
+    def lazy():
+        module = Net()
+        module.neck = torch.nn.LazyLinear(5)
+        return module
+
+    plan = [{"epoch": 0, "freeze": "neck"}, {"epoch": 1, "thaw": "neck", "lr": 0.1, "warmup": 6}]
+    saver = SaveEverywhere("on_train_epoch_end")
+    whole = fit(lazy(), callback := OptimizerManagerCallback(plan), saver)
+    assert callback.manager.step_counts("neck.weight") == 2 * BATCHES
+    assert_same_outcome(
+        fit(lazy(), OptimizerManagerCallback(plan), ckpt_path=saver.paths[1]), whole
+    )
+
+
+def test_a_manager_of_several_optimizers_is_one_to_lightning_and_its_plan():
+    class Several(Net):
+        def make_optimizer(self):
+            muon = torch.optim.Muon([self.backbone[0].weight, self.head.weight])
+            adamw = torch.optim.AdamW([p for p in self.parameters() if p.ndim == 1])
+            return OptimizerManager({"muon": muon, "adamw": adamw}, self)
+
+    plan = [{"epoch": 0, "freeze": "head"}, {"epoch": 1, "thaw": "head", "warmup": 6}]
+    plan += [{"step": 2, "add": "neck.weight", "optimizer": "muon", "group": "late", "lr": 0.1}]
+    saver = SaveEverywhere("on_train_epoch_end")
+    whole = fit(Several("epoch"), callback := OptimizerManagerCallback(plan), saver)
+    assert "momentum_buffer" in callback.manager.state[whole.lightning_module.neck.weight]
+    assert callback.manager.step_counts("head.bias") == 2 * BATCHES
+    for path in saver.paths[:2]:
+        resumed = fit(Several("epoch"), OptimizerManagerCallback(plan), ckpt_path=path)
+        assert_same_outcome(resumed, whole)
