@@ -54,4 +54,4 @@ def _is_not_finite(value: object) -> bool:
         return not value.isfinite().all()
     if isinstance(value, str):
         return _NOT_FINITE.fullmatch(value) is not None
-    return isinstance(value, Real) and not abs(cast(float, value)) < math.inf
+    return isinstance(value, Real) and (value != value or abs(value) == math.inf)

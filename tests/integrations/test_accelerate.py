@@ -5,7 +5,7 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from optimgr import OptimizerManager
+from optimgr import OptimgrError, OptimizerManager
 from tests.oracle import assert_same, assert_trained_alike
 
 
@@ -99,8 +99,6 @@ def test_load_state_resumes_bit_for_bit(saved_at):
 
 
 def test_the_proxy_that_prepare_returns_is_refused_with_the_remedy():
-    from accelerate import Accelerator
-
     prepared = Accelerator(cpu=True).prepare(torch.optim.SGD(torch.nn.Linear(1, 1).parameters()))
     with pytest.raises(OptimgrError, match="Wrap the optimizer first"):
         OptimizerManager(prepared)

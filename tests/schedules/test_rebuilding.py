@@ -3,8 +3,10 @@
 import copy
 
 import pytest
+import torch
 from torch.optim import lr_scheduler as lrs
 
+from optimgr import OptimizerManager
 from tests.schedules.cases import CASES, Run
 
 BUILDS = {name: build for name, build in CASES.items() if name != "third_party_nesting"} | {
@@ -102,7 +104,7 @@ def test_a_scheduler_that_is_attached_only_after_the_load_gets_its_functions():
         groups = [{"params": layer.parameters()} for layer in model[:2]]
         manager = OptimizerManager(torch.optim.SGD(groups, lr=0.1), model)
         manager.step()
-        return manager, LambdaLR(manager, [lambda k: 1.0, lambda k: 0.5**k])
+        return manager, lrs.LambdaLR(manager, [lambda k: 1.0, lambda k: 0.5**k])
 
     manager, scheduler = start()
     manager.attach(scheduler)

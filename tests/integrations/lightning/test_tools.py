@@ -1,17 +1,27 @@
-"""Loggers, LearningRateMonitor, the tuner and LightningCLI."""
+"""Loggers, LearningRateMonitor, the tuner, LightningCLI, pruning and lazy layers."""
 
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
-from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, LearningRateMonitor
+from lightning.pytorch.callbacks import (
+    LambdaCallback,
+    LearningRateFinder,
+    LearningRateMonitor,
+    ModelPruning,
+)
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
+from torch.nn.utils import prune
 
+from optimgr import OptimizerManager
 from optimgr.lightning import OptimizerManagerCallback
 from tests.integrations.lightning.harness import (
+    BATCHES,
     MemoryLogger,
     Net,
+    SaveEverywhere,
     TwoOptimizers,
     assert_same_outcome,
     fit,
