@@ -113,7 +113,10 @@ def _take_additions(held: dict[Any, Any]) -> dict[str, Any]:
 def _call(table: ParamTable, checkpoint: Checkpoint) -> None:
     optimizer = table.optimizer
     if not overrides(optimizer, "load_state_dict"):
-        optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
+        # torch's own would hook the class, whose other instances may have no tables for that.
+        if overrides(optimizer, "__setstate__"):
+            held = {"state": optimizer.state, "param_groups": optimizer.param_groups}
+            optimizer.__setstate__(held)
         return
     tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
     number = {id(tensor): position for position, tensor in enumerate(tensors)}

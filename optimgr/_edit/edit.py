@@ -213,9 +213,9 @@ class Edit:
     def reset(self, slots: Ints, *, begin: bool = True) -> None:
         """With `begin`, an optimizer that makes state in its constructor makes it at once."""
         self.then(self.store.drop, slots)
-        self.then(self.store.begin if begin else self.store.begin_outer, slots)
         for record in self.table.whole_groups(slots) if self.table.groups.state_keys else ():
             self.put_group_state(record, record.start)
+        self.then(self.store.begin if begin else self.store.begin_outer, slots)
 
     def restart_reshaped(self, among: Iterable[int]) -> list[int]:
         """Those whose shape was changed by hand start fresh, without regions. Returns them."""

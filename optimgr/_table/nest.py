@@ -1,7 +1,7 @@
 """The optimizers inside the wrapped one, as in Lookahead or SAM, which step its parameters."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -70,7 +70,7 @@ class Nest:
         for inner in self._followers:
             inner.param_groups[:] = self._outer().param_groups
 
-    def begin(self, tensors: list[Tensor], options: Mapping[str, Any]) -> None:
+    def begin(self, tensors: list[Tensor], options: dict[str, Any]) -> None:
         """Let a class that makes state as it adds a group, such as slow weights, do so now."""
         outer = self._outer()
         tensors = [tensor for tensor in tensors if not outer.state.get(tensor)]
@@ -84,6 +84,7 @@ class Nest:
                 groups.clear()
             with suppress(Exception):  # If it needs that state, its next step will say so.
                 add(outer, group | {"params": tensors})
+                options |= {k: v for k, v in outer.param_groups[0].items() if k not in options}
         finally:
             for groups, before in lists:
                 groups[:] = before

@@ -66,12 +66,12 @@ def test_a_checkpoint_finds_it_under_either_name(how, at_save):
 @pytest.mark.parametrize("how", REWRITINGS)
 def test_pruning_cuts_masks_and_vectors_and_sets_the_size(how, dim):
     (model, manager), keep = managed(how), torch.tensor([3, 0, 1])
-    layer = model[0].eval()
+    layer = model[0]
     layer(torch.ones(4))
     expected = layer.weight.detach().index_select(dim, keep)
     manager.prune("0" if dim == 0 else "0.weight", keep, dim=dim)
     assert (layer.out_features, layer.in_features) == layer.weight.shape == expected.shape
-    layer.train()(torch.ones(layer.in_features)).sum().backward()
+    layer(torch.ones(layer.in_features)).sum().backward()
     if "spectral" in how or (dim == 1 and "norm" in how):  # What is left is normalised anew.
         assert layer.weight.sign().equal(expected.sign())
     else:
