@@ -13,6 +13,9 @@ from tests.operations.support import ROOT
     "command",
     [
         "autoencoder_detached.py",
+        "growing_language_model.py",
+        "prune_and_go_on.py",
+        "relora.py",
         "growing_tree.py --nodes 5000",
         "growing_tree.py --nodes 320",
         "retrain_from_snapshot.py",
