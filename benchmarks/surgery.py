@@ -164,6 +164,7 @@ def main(arguments: list[str] | None = None) -> None:
         print(f"{name}, one layer, peak memory: {(block - own) / whole:.3f} of a copy")
         block, own, whole = medians(pair, every_layer, peak_bytes, 1)
         print(f"{name}, every layer, peak memory: {block / (own + whole):.2f}x both")
+    gc.unfreeze()
 
 
 if __name__ == "__main__":

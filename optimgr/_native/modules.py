@@ -8,6 +8,7 @@ from torch import nn
 
 FABRIC_UNDER = ("_forward_module", "_original_module")  # With its strategy's wrapper, and without.
 WRAPPED_UNDER = ("_orig_mod", "_checkpoint_wrapped_module", *FABRIC_UNDER)
+_PARALLEL = nn.parallel.DistributedDataParallel, nn.DataParallel
 
 if TYPE_CHECKING:
     from torch.nn.modules.batchnorm import _NormBase as NormLayer
@@ -24,7 +25,7 @@ def peel(module: nn.Module) -> nn.Module:
     while True:
         held = children(module)
         inner = held.get(WRAPPED_UNDER[0], held.get(WRAPPED_UNDER[1], held.get(FABRIC_UNDER[1])))
-        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        if isinstance(module, _PARALLEL):
             inner = module.module
         if inner is None:
             return module

@@ -127,12 +127,12 @@ class StateStore:
 
     def clocks(self, slot: int, *, looking: bool = False) -> Clocks | None:
         """The slot's clocks by cell, if it has any."""
-        return (held := self.held_clocks(slot, looking=looking)) and held.by_cell()
+        return (held := self._held(slot, looking=looking)) and held.by_cell()
 
     def has_clocks(self, slot: int) -> bool:
-        return self.held_clocks(slot) is not None
+        return self._held(slot) is not None
 
-    def held_clocks(self, slot: int, *, looking: bool = False) -> Clocks | None:
+    def _held(self, slot: int, *, looking: bool = False) -> Clocks | None:
         """As they are kept, after what the user did to the entry."""
         if (clocks := self._clocks.get(slot)) is None:
             return None
@@ -154,9 +154,15 @@ class StateStore:
     def all_clocks(self, *, on_host: bool = False) -> dict[int, Clocks]:
         return {s: (c.on_host() if on_host else c).by_cell() for s, c in self._all_held()}
 
+    def all_held_clocks(self) -> dict[int, Clocks]:
+        """As they are kept, with entries that are up to date."""
+        for clocks in (found := dict(self._all_held())).values():
+            clocks.catch_up()
+        return found
+
     def _all_held(self) -> Iterator[tuple[int, Clocks]]:
         for slot in filter(self.table.columns.group.__getitem__, list(self._clocks)):
-            if held := self.held_clocks(slot, looking=True):
+            if held := self._held(slot, looking=True):
                 yield slot, held
 
     def grids(self) -> Iterator[Tensor]:
@@ -164,7 +170,7 @@ class StateStore:
         return (grid for _, held in self._all_held() for grid in held.all_grids)
 
     def grids_of(self, slot: int) -> list[Tensor]:
-        held = self.held_clocks(slot, looking=True)
+        held = self._held(slot, looking=True)
         return held.all_grids if held else []
 
     def had_uneven_clocks(self, slot: int) -> bool:
@@ -193,7 +199,7 @@ class StateStore:
 
     def amend(self, slot: int, items: Entry, offloaded: tuple[str, ...] | None = None) -> Entry:
         """Add to loose state or replace some of it, in the dict that it has."""
-        clocks, entry = self.held_clocks(slot), self.loose.setdefault(self.table.tensors[slot], {})
+        clocks, entry = self._held(slot), self.loose.setdefault(self.table.tensors[slot], {})
         entry.update(items)
         self.loose[self.table.tensors[slot]] = entry  # See `JointState`.
         if clocks is not None:
@@ -234,7 +240,7 @@ class StateStore:
 
     def open_unfrozen(self, slot: int, frozen: Tensor) -> Clocks | None:
         """One clock for all that is not `frozen`, for `set_clocks` to take back, if one will do."""
-        held = self.held_clocks(slot)
+        held = self._held(slot)
         if held and held.resting and held.resting[0] is frozen:
             return held.reopened()
         if held and held.uneven_outside is frozen:
@@ -246,7 +252,7 @@ class StateStore:
 
     def open_columns(self, slot: int, depth: int = 0) -> Clocks | None:
         """Clocks of one row for all, at least `depth` deep within it, if they will do."""
-        held, tensor = self.held_clocks(slot), self.table.tensors[slot]
+        held, tensor = self._held(slot), self.table.tensors[slot]
         if tensor.shape[1:].numel() < _LONG_ROW or (held and (held.resting or held.rows_differ)):
             return None
         if held is None:

@@ -18,6 +18,7 @@ from optimgr._surgery import catching_up
 from optimgr._surgery.graph import views_in
 from optimgr._surgery.sources import Sources
 from optimgr._surgery.tracing import Trace
+from optimgr._table import model as tree
 from optimgr._verbs.requests import OptimizerRef
 
 # Makes an edit as a verb does. Ranks must agree on the list.
@@ -35,14 +36,15 @@ def following(
     guard, changes = stores[0].guard, SurgeryResult()
 
     def end() -> None:
-        changed = catching_up.changed_by(trace, sources, [store.table for store in stores])
-        write = partial(catching_up.catch_up, sources=sources, changed=changed, optimizer=optimizer)
+        present = tree.all_parameters(stores[0].table.model)
+        changed = catching_up.changed_by(trace, sources, present)
+        write = partial(catching_up.catch_up, present, sources, changed, optimizer)
         for key, value in attrs.asdict(finish(write, _picks(changed)), recurse=False).items():
             setattr(changes, key, value)
 
     with guard.turn():
         sources = guard.run(True, _begin, stores)
-        trace = Trace(sources.by_tensor.values(), sources.before_write)
+        trace = Trace(sources)
         with sources.guarding():
             try:
                 with guard.barring(_BARRED), Watching(trace.watch):

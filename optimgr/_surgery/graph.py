@@ -44,6 +44,11 @@ class Geometry(NamedTuple):
             filled *= length
         return filled == size and not self.offset
 
+    def is_within(self, size: int) -> bool:
+        """False for a storage that was freed or shrunk."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return self.offset + sum((length - 1) * stride for length, stride in pairs) < size
+
     def has_order_of(self, other: "Geometry") -> bool:
         """The stride of a lone element is arbitrary."""
         triples = zip(self.shape, self.strides, other.strides, strict=False)

@@ -1,16 +1,15 @@
 """Recording the operators that only move values. It never looks at the values themselves."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from optimgr._copying import mapped
 from optimgr._native.dispatch import Arguments, Operator
 from optimgr._surgery.graph import Geometry, Node, View, storage_of, views_in
-from optimgr._surgery.sources import Source
+from optimgr._surgery.sources import Source, Sources
 
 _COPIES = {"clone", "_to_copy", "lift_fresh_copy"}
 _PICKS = {
@@ -41,31 +40,21 @@ class _Contents(NamedTuple):
 
 
 class Trace:
-    """It goes by storage, since `.data`, views and `nn.Parameter` make new tensors on old memory.
+    """It goes by storage, since `.data`, views and `nn.Parameter` make new tensors on old memory."""
 
-    `before_write` is told of each storage that is about to change.
-    """
+    def __init__(self, sources: Sources) -> None:
+        self._sources, self._contents = sources, WeakKeyDictionary[UntypedStorage, _Contents]()
+        self._overwritten: set[UntypedStorage] = set()  # Those of sources.
 
-    def __init__(
-        self, sources: Iterable[Source], before_write: Callable[[torch.UntypedStorage], None]
-    ) -> None:
-        self._contents = WeakKeyDictionary[torch.UntypedStorage, _Contents]()
-        self._before_write = before_write
-        for source in sources:
-            if (storage := storage_of(tensor := source.tensor)) is None:
-                continue
-            if (held := self._contents.get(storage)) is None:
-                held = _Contents(Node(storage.nbytes() // tensor.itemsize), tensor.itemsize, True)
-                self._contents[storage] = held
-            if held.itemsize == tensor.itemsize and source.is_within(root := held.node):
-                root.sources.append(source)
-                is_all = len(root.sources) == 1 and source.geometry.fills(root.size)
-                root.sole = source if is_all else None
+    def is_untouched(self, tensor: Tensor) -> bool:
+        """A quick way to tell that most parameters are as they were."""
+        is_overwritten = self._overwritten and storage_of(tensor) in self._overwritten
+        return not is_overwritten and self._sources.has_stayed(tensor)
 
     def view_of(self, tensor: Tensor) -> View:
         if (storage := storage_of(tensor)) is None:
             return View(None, Geometry(tensor.shape, (), 0))
-        held, size = self._contents.get(storage), storage.nbytes() // tensor.itemsize
+        held, size = self._held_in(storage), storage.nbytes() // tensor.itemsize
         if held is None or held.itemsize != tensor.itemsize:
             return View(None, Geometry.of(tensor))
         if held.node.size != size:  # It was resized.
@@ -77,7 +66,7 @@ class Trace:
             written = arguments.get(name)
             for storage in map(storage_of, written if isinstance(written, list) else [written]):
                 if storage is not None:
-                    self._before_write(storage)
+                    self._sources.before_write(storage)
         result, name = run(), operator.name
         if arguments.get("accumulate") or arguments.get("reduce"):
             return result
@@ -94,10 +83,19 @@ class Trace:
             self._pick(operator, arguments, result)
         return result
 
+    def _held_in(self, storage: UntypedStorage) -> _Contents | None:
+        if (held := self._contents.get(storage)) is None and (found := self._sources.on(storage)):
+            size = storage.nbytes() // (itemsize := found[0][1])
+            inside = [s for s, each in found if each == itemsize and s.geometry.is_within(size)]
+            sole = inside[0] if len(inside) == 1 and inside[0].geometry.fills(size) else None
+            root = Node(size, sources=inside, sole=sole)
+            held = self._contents[storage] = _Contents(root, itemsize, True)
+        return held
+
     def _copy(self, target: Tensor, values: Any) -> None:
         if storage_of(target) is None or not isinstance(values, Tensor):
             return
-        held = None if (storage := storage_of(values)) is None else self._contents.get(storage)
+        held = None if (storage := storage_of(values)) is None else self._held_in(storage)
         if held is not None and _are_laid_out_alike(target, values):
             # A storage copies itself as bytes, whatever it holds.
             if values.itemsize in (held.itemsize, target.itemsize):
@@ -129,7 +127,7 @@ class Trace:
 
     def _is_overwritten(self, target: Tensor, values: View) -> bool:
         """Whether new values end what a copy had. Anything else is an edit, which keeps state."""
-        held = self._contents.get(target.untyped_storage())
+        held = self._held_in(target.untyped_storage())
         return held is not None and not held.is_a_sources and values.geometry.shape.numel() > 1
 
     def _with_views(self, arguments: Arguments) -> Arguments:
@@ -157,8 +155,9 @@ class Trace:
         self._set(tensor, Node(size, base, [], view.geometry, operator, kept, in_place, sole))
 
     def _set(self, tensor: Tensor, node: Node, itemsize: int = 0) -> None:
-        before = self._contents.get(storage := tensor.untyped_storage())
-        is_a_sources = before is not None and before.is_a_sources
+        before = self._held_in(storage := tensor.untyped_storage())
+        if is_a_sources := before is not None and before.is_a_sources:
+            self._overwritten.add(storage)
         self._contents[storage] = _Contents(node, itemsize or tensor.itemsize, is_a_sources)
 
 

@@ -39,6 +39,28 @@ def parameters(root: nn.Module | None, path: str = "") -> Iterator[tuple[str, Te
                 yield join(prefix, name), tensor
 
 
+def all_parameters(root: nn.Module | None) -> dict[str, Tensor]:
+    """What `parameters` yields, for a caller that wants all, and faster."""
+    found: dict[str, Tensor] = {}
+    if root is not None:
+        _collect(root, "", found, set())
+    return found
+
+
+def _collect(module: nn.Module, prefix: str, found: dict[str, Tensor], above: set[int]) -> None:
+    if (is_parent := bool(children(module))) and id(module := peel(module)) in above:
+        return
+    for name, tensor in own_parameters(module).items():
+        if tensor is not None:
+            found[prefix + name] = tensor
+    if is_parent:
+        above.add(id(module))
+        for name, child in children(module).items():
+            if child is not None:
+                _collect(child, f"{prefix}{name}.", found, above)
+        above.remove(id(module))
+
+
 def buffers(root: nn.Module | None) -> Iterator[tuple[str, Tensor]]:
     for prefix, module in modules(root):
         for name, tensor in module.named_buffers(recurse=False):

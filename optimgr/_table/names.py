@@ -59,10 +59,10 @@ class Names:
             if not missing:
                 return
 
-    def survey(self, slots: Mapping[int, int]) -> dict[int, str]:
-        """Walk the whole model, and return the first name of each slot that is in it now."""
+    def survey(self, slots: Mapping[int, int], present: Mapping[str, Tensor]) -> dict[int, str]:
+        """The first name of each slot among the model's `present` parameters."""
         found: dict[int, str] = {}
-        for name, tensor in tree.parameters(self.model):
+        for name, tensor in present.items():
             if slot := slots.get(id(tensor)):
                 found.setdefault(slot, name)
         self.last_seen.update(found)

@@ -165,14 +165,14 @@ class ParamTable:
 
     # Naming
 
-    def names_of(self, slots: Ints) -> list[str]:
-        """Costs a walk over the model."""
-        present = self.survey_names()
-        return [present.get(slot) or self.fallback_name(slot) for slot in slots.tolist()]
+    def names_of(self, slots: Ints, present: Mapping[str, Tensor] | None = None) -> list[str]:
+        """Costs a walk over the model, unless the caller has its `present` parameters."""
+        found = self.survey_names(present)
+        return [found.get(slot) or self.fallback_name(slot) for slot in slots.tolist()]
 
-    def survey_names(self) -> dict[int, str]:
+    def survey_names(self, present: Mapping[str, Tensor] | None = None) -> dict[int, str]:
         """By slot, the first name of each tensor that is in the model now."""
-        return self.names.survey(self._slots)
+        return self.names.survey(self._slots, present or tree.all_parameters(self.model))
 
     def fallback_name(self, slot: int) -> str:
         return self.names.given.get(slot) or self.names.generated(self.columns.serial[slot])

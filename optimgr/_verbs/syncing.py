@@ -20,7 +20,7 @@ Home: TypeAlias = tuple[Edit, GroupRecord | None]  # None stands for the first g
 
 
 def sync(edit: Edit, keep_state: bool, optimizer: OptimizerRef | None) -> SyncResult:
-    survey = Survey(edit)
+    survey = Survey(edit, tree.all_parameters(edit.table.model))
     survey.write(survey.homes_in(requests.chosen(edit, optimizer)), "sync", keep_state)
     return survey.apply()
 
@@ -38,8 +38,9 @@ class Changes:
         self.heirs: dict[int, Tensor] = {}
         self.left: list[int] = []
         self.replaced: set[int] = set()  # Heirs and the reshaped, once it is written.
-        serial, seen = table.columns.serial, table.names.last_seen
-        self._before = {int(serial[s]): seen.get(s) or table.fallback_name(s) for s in self.earlier}
+        seen, serials = table.names.last_seen, table.columns.serial[self.earlier].tolist()
+        names = (seen.get(slot) or table.fallback_name(slot) for slot in self.earlier)
+        self._before = dict(zip(serials, names, strict=True))
 
     def write(self, keep_state: bool) -> None:
         edit, table = self.edit, self.table
@@ -61,9 +62,11 @@ class Changes:
                 "changed. To keep it, make the change inside `with manager.surgery():`.",
             )
 
-    def result(self) -> tuple[list[str], list[str], list[str]]:
+    def result(self, present: dict[str, Tensor]) -> tuple[list[str], list[str], list[str]]:
         table, before, slots = self.table, self._before, roster(self.table)[0]
-        now = dict(zip(table.columns.serial[slots].tolist(), table.names_of(slots), strict=True))
+        now = dict(
+            zip(table.columns.serial[slots].tolist(), table.names_of(slots, present), strict=True)
+        )
         named = zip(slots.tolist(), now.values(), strict=True)
         return (
             [name for serial, name in now.items() if serial not in before],
@@ -75,10 +78,10 @@ class Changes:
 class Survey:
     """The `Changes` of each optimizer, and the `newcomers` that take no one's place."""
 
-    def __init__(self, edit: Edit) -> None:
+    def __init__(self, edit: Edit, present: dict[str, Tensor]) -> None:
         self._edit, tables = edit, edit.tables
         self.each = [Changes(each) for each in edit.each]
-        self.present = present = dict(tree.parameters(edit.table.model))
+        self._present = present
         known = {id(each.table.tensors[slot]) for each in self.each for slot in each.earlier}
         unknown = [tensor for tensor in present.values() if id(tensor) not in known]
         for table in tables:
@@ -147,7 +150,7 @@ class Survey:
             store.drop_strangers()
             if store.table.tracker is not None:
                 store.table.tracker.watch()  # A swap of tensors drops their hooks.
-        by_kind = zip(*(each.result() for each in self.each), strict=True)
+        by_kind = zip(*(each.result(self._present) for each in self.each), strict=True)
         return SyncResult(*(tuple(name for names in kind for name in names) for kind in by_kind))
 
 
