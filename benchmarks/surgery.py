@@ -1,7 +1,8 @@
 """What `with manager.surgery():` costs. Run `python -m benchmarks.surgery`.
 
-Each round starts from a copy of one trained model, and the contenders take turns. The models have
-the shapes of the pretrained ones and random weights. Needs transformers and Torch-Pruning.
+Each round starts from a copy of one trained model, with no freed memory at hand, and the contenders
+take turns. A *copy* of the state is into new memory, and a *refill* into memory that is there. The
+models have the shapes of pretrained ones, and random weights. Needs transformers and Torch-Pruning.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import gc
 import random
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -104,12 +106,16 @@ def contenders(surgery: Surgery) -> dict[str, Callable[..., Callable[[], object]
         state = state_of(manager, model.parameters())
         return lambda: [each.clone() for each in state]
 
+    def refilling(model: nn.Module, manager: OptimizerManager) -> Callable[[], object]:
+        state = state_of(manager, model.parameters())
+        return partial(torch._foreach_copy_, [each.clone() for each in state], state)
+
     def by_hand(model: nn.Module, manager: OptimizerManager) -> Callable[[], object]:
         state, operate = state_of(manager, [middle_layer(model).weight]), surgery(model)
         return lambda: ([thinned(each, [0]) for each in state], operate())
 
     own = by_hand if surgery is one_layer else lambda model, _: surgery(model)
-    return {"block": block, "own work": own, "copy": copying}
+    return {"block": block, "own work": own, "copy": copying, "refill": refilling}
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -123,7 +129,6 @@ def peak_bytes(call: Callable[[], object]) -> float:
     def highest() -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
-    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before, _kept = highest(), call()
     return highest() - before
@@ -138,9 +143,15 @@ def medians(
         for name in shuffler.sample(list(calls), len(calls)):
             call = calls[name](*(twins := copy.deepcopy(pair)))
             gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)
             found[name].append(measure(call))
             del call, twins
     return [median(each[1:]) for each in found.values()]
+
+
+def ratio(surgery: Surgery, block: float, own: float, whole: float) -> float:
+    """For one layer, the excess in copies. For all, the cost against the pruning and a copy."""
+    return (block - own) / whole if surgery is one_layer else block / (own + whole)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -152,18 +163,20 @@ def main(arguments: list[str] | None = None) -> None:
     pairs = {name: trained(name) for name in given.models}
     gc.freeze()
     for name, pair in pairs.items():
-        block, own, whole = medians(pair, one_layer, seconds, given.rounds)
-        times = f"{block * 1e3:.1f} ms, own work {own * 1e3:.1f} ms, copy {whole * 1e3:.0f} ms"
-        print(f"{name}, one layer: {times}: {(block - own) / whole:.3f} of a copy", flush=True)
-        block, own, whole = medians(pair, every_layer, seconds, given.rounds)
-        times = f"{block * 1e3:.0f} ms, pruning {own * 1e3:.0f} ms, copy {whole * 1e3:.0f} ms"
-        print(f"{name}, every layer: {times}: {block / (own + whole):.2f}x both", flush=True)
+        for surgery in one_layer, every_layer:
+            block, own, *wholes = found = medians(pair, surgery, seconds, given.rounds)
+            times = ", ".join(
+                f"{k} {t * 1e3:.1f} ms" for k, t in zip(contenders(surgery), found, strict=True)
+            )
+            ratios = [f"{ratio(surgery, block, own, whole):.3f}" for whole in wholes]
+            print(f"{name}, {surgery.__name__}: {times}; ratios {' and '.join(ratios)}", flush=True)
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 16)  # Or malloc would keep freed tensors.
     for name, pair in pairs.items():
-        block, own, whole = medians(pair, one_layer, peak_bytes, 1)
-        print(f"{name}, one layer, peak memory: {(block - own) / whole:.3f} of a copy")
-        block, own, whole = medians(pair, every_layer, peak_bytes, 1)
-        print(f"{name}, every layer, peak memory: {block / (own + whole):.2f}x both")
+        for surgery in one_layer, every_layer:
+            block, own, whole, _ = medians(pair, surgery, peak_bytes, 1)
+            print(
+                f"{name}, {surgery.__name__}: peak memory {ratio(surgery, block, own, whole):.3f}"
+            )
     gc.unfreeze()
 
 

@@ -109,7 +109,7 @@ class Source:
 
 
 class Sources:
-    """It takes an alias of each tensor, and makes a `Source` only for those that are asked about."""
+    """It takes an alias of each tensor, and makes a `Source` only of those that are needed."""
 
     def __init__(self, stores: Stores) -> None:
         self.kept, table = list(map(Kept, stores)), stores[0].table

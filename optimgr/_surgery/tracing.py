@@ -40,7 +40,7 @@ class _Contents(NamedTuple):
 
 
 class Trace:
-    """It goes by storage, since `.data`, views and `nn.Parameter` make new tensors on old memory."""
+    """It goes by storage, since `.data`, views and `nn.Parameter` make new tensors on the same."""
 
     def __init__(self, sources: Sources) -> None:
         self._sources, self._contents = sources, WeakKeyDictionary[UntypedStorage, _Contents]()
