@@ -68,8 +68,10 @@ def _by_element(
         return ParamState()
     if not all(rule.divides(state.entry, s.geometry.shape) for s, state in states.items()):
         return None
-    clocks = _clocks(origins, states, rule)
-    if rule.why_not_regions(clocks.ticks.ndim) and not rule.has_only_momentum:
+    (first, state), *_ = states.items()
+    is_even = origins.counts[first] == origins.tensor.numel() and state.clocks is None
+    clocks = None if is_even else _clocks(origins, states, rule)
+    if clocks and rule.why_not_regions(clocks.ticks.ndim) and not rule.has_only_momentum:
         return None
     entry = Entry()
     for source, state in states.items():
@@ -81,9 +83,9 @@ def _by_element(
                 continue
             dtype = origins.tensor.dtype if item.dtype == source.dtype else item.dtype
             entry[key] = _plane(origins, states, key, dtype, rule.fresh_value(key, group, dtype))
-    if not clocks.recount(entry):
+    if clocks and not clocks.recount(entry):
         return ParamState()
-    return ParamState(entry, clocks if clocks.ticks.ndim and rule.elementwise else None)
+    return ParamState(entry, clocks if clocks and clocks.ticks.ndim and rule.elementwise else None)
 
 
 def _clocks(origins: Origins, states: dict[Source, ParamState], rule: Rule) -> Clocks:

@@ -28,11 +28,14 @@ class Origins:
     @cached_property
     def counts(self) -> dict[Source, int]:
         """How many elements each source gave, the most first."""
+        if not self.history or self.history[-1].sole:
+            sole = self.history[-1].sole if self.history else self.own
+            return {sole: self.tensor.numel()} if sole and self.tensor.numel() else {}
         labels, sources = self._labels, [self.own, *self._traced]
         cells = torch.bincount(labels.flatten(), minlength=len(sources)).tolist()
         counts: dict[Source, int] = {}
         for source, count in zip(sources, cells, strict=True):
-            if source is not None and count and self.tensor.numel():
+            if source is not None and count:
                 counts[source] = (
                     counts.get(source, 0) + count * self.tensor.numel() // labels.numel()
                 )
@@ -55,7 +58,8 @@ class Origins:
     def plane(self, values_of: ValuesOf, dtype: torch.dtype) -> Tensor:
         """Each element's value in its source, or 0."""
         plane = self._replayed(values_of, dtype)
-        if self.own in self.counts and (own := values_of(self.own)) is not None:
+        has_gaps = self.own in self.counts and not self.history[-1].sole
+        if has_gaps and self.own and (own := values_of(self.own)) is not None:
             gaps = padded(self._labels == 0, plane.ndim)
             torch.where(gaps, own.to(plane.device, dtype), plane, out=plane)
         return plane

@@ -14,6 +14,8 @@ from optimgr._surgery.graph import Geometry, Node, View
 from optimgr._surgery.sources import Source
 
 ValuesOf = Callable[[Source], Tensor | None]  # They broadcast to the source. None stands for 0.
+# The usual ones write to huge pages, since faults on small ones take longer than the copying.
+_INTO_OUT = {torch.ops.aten.index_select, torch.ops.aten.cat}
 
 
 class Replay:
@@ -49,6 +51,9 @@ class Replay:
         elif node.in_place:
             node.operator(target.within(buffer := self._start(node, may_reuse)), **arguments)
             return buffer
+        elif node.operator in _INTO_OUT and node.base is None and target.fills(node.size):
+            node.operator(**arguments, out=target.within(buffer := self._empty(node)))
+            return buffer
         elif self._is_whole(values := node.operator(**arguments), target, node):
             return values.as_strided((node.size,), (1,))  # type: ignore[no-any-return]
         target.within(buffer := self._start(node, may_reuse)).copy_(values)
@@ -70,12 +75,14 @@ class Replay:
         base = node.base
         if base and may_reuse and base.size == node.size and base not in self._borrowed:
             return self._buffers[base]
-        buffer = on_huge_pages(torch.empty(node.size, dtype=self._dtype, device=self._device))
-        kept = min(base.size, node.size) if base else 0
+        buffer, kept = self._empty(node), min(base.size, node.size) if base else 0
         if base:
             buffer[:kept] = self._buffers[base][:kept]
         buffer[kept:] = 0
         return buffer
+
+    def _empty(self, node: Node) -> Tensor:
+        return on_huge_pages(torch.empty(node.size, dtype=self._dtype, device=self._device))
 
     def _argument(self, value: Any, node: Node) -> Any:
         if type(value) is not View:
