@@ -99,7 +99,8 @@ class Wiring:
             self._guard.run(False, self._watch.learn, self._table.optimizer.defaults)
 
     def _after_load(self, _: Optimizer) -> None:
-        self._guard.run(True, partial(catch_up, self._table, self._store, settling=True))
+        if not self._guard.is_mine:  # Or it is the manager that loads, and a wrapper has told.
+            self._guard.run(True, partial(catch_up, self._table, self._store, settling=True))
 
 
 def is_managed(optimizer: Any) -> bool:

@@ -149,7 +149,8 @@ class Sources:
         """Whether it lies where it did."""
         alias = self._aliases.get(id(tensor))
         is_plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
-        return is_plain and type(alias) is Tensor and not alias.is_meta and tensor.is_set_to(alias)
+        is_near = is_plain and type(alias) is Tensor and tensor.device == alias.device
+        return is_near and not tensor.is_meta and tensor.is_set_to(alias)
 
     def before_write(self, storage: torch.UntypedStorage) -> None:
         for each in self.kept:

@@ -29,6 +29,12 @@ def sync(manager, model):
     manager.sync(keep_state=True)
 
 
+def surgery(manager, model):
+    with manager.surgery():
+        values = model[0].data
+        model[0] = nn.Parameter(torch.cat([values.cpu()[[4, 0]].to(values.device), values + 1]))
+
+
 def restore(manager, model):
     manager.restore(manager.snapshot())
 
@@ -37,7 +43,7 @@ def load(manager, model):
     manager.load_state_dict(manager.state_dict())
 
 
-@pytest.mark.parametrize("change", [grow, prune, replace, sync, restore, load])
+@pytest.mark.parametrize("change", [grow, prune, replace, sync, surgery, restore, load])
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 @pytest.mark.parametrize("cls", [optim.NAdam, optim.ASGD])
 def test_it_stays_on_the_host_through_a_change_and_returns_with_thaw(cls, backend, change):

@@ -85,6 +85,7 @@ THEIRS = {
     "sam": lambda p: of_pytorch_optimizer("SAM", p, optim.Adam, lr=0.05),
     "wsam": lambda p: of_pytorch_optimizer("WSAM", nn.Identity(), p, optim.Adam, lr=0.05),
     "orthograd": lambda p: of_pytorch_optimizer("OrthoGrad", optim.Adam(p, 0.05)),
+    "pcgrad": lambda p: of_pytorch_optimizer("PCGrad", optim.Adam(p, 0.05)),
     "schedule free": schedule_free,
 }
 each_wrapper = pytest.mark.parametrize(

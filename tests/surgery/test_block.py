@@ -260,3 +260,30 @@ def test_separate_managers_each_follow_their_own():
         {"2.weight": 16, "0.weight": 8},
         {"2.bias": 4},
     )
+
+
+def test_sparse_adam_keeps_rows_and_starts_fresh_with_new_columns():
+    table = nn.Embedding(3, 2, sparse=True)
+    manager = OptimizerManager(optim.SparseAdam(table.parameters()), table)
+    table(torch.tensor([0])).sum().backward()
+    manager.step()
+    for dim, inherited, counts in (0, 6, [2, 1, 1, 0]), (1, 0, [1]):
+        manager.zero_grad()
+        with manager.surgery() as changes:
+            values = table.weight.data
+            table.weight.data = torch.cat([values, torch.ones_like(values.narrow(dim, 0, 1))], dim)
+        table(torch.tensor([0])).sum().backward()
+        manager.step()
+        assert changes.inherited == {"weight": inherited}
+        assert manager.step_counts("weight").flatten().tolist() == counts
+
+
+def test_state_follows_a_cast_and_another_memory_format():
+    model = nn.Sequential(nn.Conv2d(4, 2, 2).to(memory_format=torch.channels_last))
+    before = state_of(manager := trained(model), model[0].weight)["exp_avg"]
+    with manager.surgery():
+        model[0].weight.data = torch.cat([model[0].weight.data[:, 2:]] * 2, 1)
+        model.bfloat16()
+    after = manager.state[model[0].weight]["exp_avg"]
+    assert after.equal(before[:, [2, 3, 2, 3]].bfloat16())
+    assert after.stride() == model[0].weight.stride()
