@@ -265,6 +265,7 @@ def test_refuses_what_is_no_module(wrong):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_refuses_torchscript():
     with pytest.raises(OptimgrError, match="TorchScript"):
         detached(torch.jit.script(nn.Linear(4, 4)))

@@ -47,7 +47,10 @@ def checkpoint_being_loaded() -> Loading | None:
     loader = sys.modules.get("torch.distributed.checkpoint.state_dict_loader")
     code, frame = loader and inspect.unwrap(loader.load).__code__, inspect.currentframe()
     while code and frame and frame.f_globals.get("__name__") != _BY_NAME:
-        if frame.f_code is code and {"storage_reader", "key"} <= (held := frame.f_locals).keys():
+        if (
+            frame.f_code is code
+            and {"storage_reader", "key"} <= (held := dict(frame.f_locals)).keys()
+        ):
             metadata, key = held["storage_reader"].read_metadata(), held["key"]
             paths = (metadata.planner_data or {}).items()
             saved = {p[1:]: metadata.state_dict_metadata[name] for name, p in paths if p[0] == key}

@@ -1,9 +1,7 @@
 """The attached schedulers of one optimizer, kept in step with its groups."""
 
-import gc
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import attrs
@@ -11,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
 from torch.optim.swa_utils import SWALR
 
-from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError, OptimgrError, warn
+from optimgr._errors import ConflictError, warn
 from optimgr._schedules import discovery, foreign, lists
 from optimgr._schedules.joining import follow, in_charge, join
 from optimgr._schedules.lists import (
@@ -44,7 +42,7 @@ class Schedules:
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer: Any = weakref.ref(optimizer)
+        self.optimizer: Any = weakref.ref(optimizer)
         self.among = [self]  # Those of all the optimizers that its manager has.
         self._attached: list[weakref.ref[Scheduler]] = []
         self._lists: list[Column] = []
@@ -53,9 +51,9 @@ class Schedules:
         self._retired: Share | None = None
         self._retired_at: list[int] | None = None
         self._warned = False
-        self._fitted = weakref.WeakSet[Scheduler]()  # See `fitting_strangers`.
+        self._awaited: Callable[[], object] = lambda: None
 
-    def _attaching(self, root: Scheduler, *, spanning: bool) -> Callable[[], None]:
+    def attaching(self, root: Scheduler, *, spanning: bool) -> Callable[[], None]:
         """Check, and return what attaches it. One that is `spanning` schedules all `among`."""
         if root in (known := family(self.roots)):
             return lambda: None
@@ -76,7 +74,7 @@ class Schedules:
                 )
 
         def commit() -> None:
-            if not (self.roots or (self._fitted and root in self._fitted)):
+            if not (self.roots or root is self._awaited()):
                 self._lineage = list(range(count))
             roots = [each for each in self.roots if each not in members]
             self._attached = list(map(weakref.ref, [*roots, root]))
@@ -87,8 +85,13 @@ class Schedules:
 
         return commit
 
-    def detach(self, root: object) -> None:
-        """For one that is no longer stepped, and so has no say in the rates of new groups."""
+    def detach(self, root: object, *, may_return: bool = False) -> None:
+        """For one that is no longer stepped, and so has no say in the rates of new groups.
+
+        If it `may_return`, the groups keep their descent when it does.
+        """
+        if may_return:
+            self._awaited = weakref.ref(root)
         self._attached = [held for held in self._attached if held() is not root]
         staying = family(self.roots)
         self._lists = [column for column in self._lists if column.scheduler in staying]
@@ -268,7 +271,7 @@ class Schedules:
 
     @property
     def _groups(self) -> list[Group]:
-        return cast("list[Group]", self._optimizer().param_groups)
+        return cast("list[Group]", self.optimizer().param_groups)
 
     def _is_outdated(self, column: Column) -> bool:
         """Whether it lists bases that used to be the groups' `initial_lr`, and no longer are."""
@@ -290,7 +293,7 @@ class Schedules:
 
     def _options(self, group: Group) -> Group:
         # An optimizer's own option is not a mark, whatever it is called.
-        lookalikes = lists.SCHEDULER_KEYS & self._optimizer().defaults.keys()
+        lookalikes = lists.SCHEDULER_KEYS & self.optimizer().defaults.keys()
         return {key: value for key, value in options_of(group).items() if key not in lookalikes}
 
     def _original(self, ancestor: int) -> Share:
@@ -343,78 +346,13 @@ class Schedules:
         attached += [root for root in self.roots if not isinstance(root, LRScheduler)]
         for key, writers in _WRITERS.items():
             known = self._warned or any(isinstance(scheduler, writers) for scheduler in attached)
-            if not (known or key in self._optimizer().defaults) and any(key in g for g in groups):
+            if not (known or key in self.optimizer().defaults) and any(key in g for g in groups):
                 self._warned = True
                 warn(
                     f"The groups are changing, and their {key!r} shows a scheduler that optimgr "
                     "does not know. It may now fail or give a group another's rate. Pass it in "
                     "`schedulers=` or call `attach(scheduler)` before changing groups."
                 )
-
-
-def attach(scheduler: object, among: Sequence[Schedules], manager: object) -> None:
-    """Keep `scheduler`, and those nested in it, aligned with the optimizers that it schedules."""
-    root = _unwrapped(scheduler)
-    scheduled = set(map(id, lists.layers(getattr(root, "optimizer", None), "optimizer")))
-
-    def is_scheduled(owner: object) -> bool:
-        return not scheduled.isdisjoint(map(id, lists.layers(owner, "optimizer")))
-
-    if not (chosen := [s for s in among if is_scheduled(manager) or is_scheduled(s._optimizer())]):
-        raise InvalidValueError(
-            f"This {type(root).__name__} schedules another optimizer. Build it on the manager or "
-            "on the optimizer that the manager wraps."
-        )
-    for commit in [each._attaching(root, spanning=len(chosen) > 1) for each in chosen]:
-        commit()
-
-
-@contextmanager
-def fitting_strangers(among: Sequence[Schedules], manager: object) -> Iterator[None]:
-    """For a load that brings other groups: attach meanwhile the schedulers that nobody has yet.
-
-    A Trainer builds its own, loads the optimizer and then the scheduler, and only afterwards lets a
-    callback attach it. Nothing leads from an optimizer to it, so it is looked for in the heap.
-    """
-    marked = (any("initial_lr" in group for group in each._groups) for each in among)
-    found: list[Scheduler] = []
-    if not any(each.roots for each in among) and any(marked):
-        gc.collect()
-        found = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
-        nested = {child for each in found for child in lists.children(each)}
-        for scheduler in (each for each in found if each not in nested):
-            with suppress(OptimgrError):  # It is another optimizer's, or fits the new groups.
-                attach(scheduler, among, manager)
-    try:
-        yield
-    finally:
-        for each in among if found else ():
-            for root in each.roots:
-                each._fitted.add(root)
-                each.detach(root)
-
-
-def _unwrapped(scheduler: object) -> Scheduler:
-    """What is inside any wrappers, such as accelerate's, that keep no list of their own."""
-    found: list[Scheduler] = list(filter(lists.is_scheduler, lists.layers(scheduler, "scheduler")))
-    if not found:
-        raise InvalidTypeError(
-            f"{type(scheduler).__name__} is not a scheduler. Pass an instance of "
-            "torch.optim.lr_scheduler.LRScheduler, or of a class that has `optimizer` and `step` "
-            "and is no optimizer and holds no module."
-        )
-    *outer, root = found
-    for each in outer[::-1]:
-        if isinstance(each, LRScheduler) or discovery.columns_of(
-            each, len(each.optimizer.param_groups)
-        ):
-            root = each
-    if (field := getattr(root, "param_group_field", "lr")) != "lr":
-        raise InvalidValueError(
-            f"This {type(root).__name__} schedules {field!r}, and a new group can only join a "
-            "schedule of 'lr'. Leave it unattached, and build it again after changing groups."
-        )
-    return root
 
 
 def _inherited(original: Share, group: Group) -> Share:

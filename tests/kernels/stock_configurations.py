@@ -23,6 +23,8 @@ def train(info, optimizer, params):
             optimizer.zero_grad()
             used = params if info.step_requires_closure or step % 3 != 1 else params[:-1]
             loss = sum(((p - 3).abs() ** 2).mean() * (1 + step % 2) for p in used)
+            if info.step_requires_closure and optimizer.defaults.get("maximize"):
+                loss = -loss  # A line search would follow it to infinity.
             loss.backward()
             for param in used if info.only_supports_sparse_grads else ():
                 param.grad = param.grad.to_sparse(1)
