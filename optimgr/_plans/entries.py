@@ -39,7 +39,8 @@ class Entry:
     def run(self, managers: Sequence[OptimizerManager]) -> None:
         try:
             manager, inside = self._choose(managers)
-            target, keywords = self.target, self._keywords_for(manager)
+            self._check_options(manager)
+            target, keywords = self.target, dict(self.keywords)
             if inside is not None and "optimizer" in _parameters(self.verb):
                 keywords["optimizer"] = inside
             elif inside is not None:
@@ -61,16 +62,13 @@ class Entry:
             raise errors.OutOfRangeError(f"There is no optimizer {at}: {found}, counted from 0.")
         return managers[at], None
 
-    def _keywords_for(self, manager: OptimizerManager) -> dict[str, Any]:
-        """What can be read only beside the optimizer's own options."""
-        keywords, verbs_own = dict(self.keywords), _parameters(self.verb).keys() - {"warmup"}
+    def _check_options(self, manager: OptimizerManager) -> None:
+        """What can be checked only beside the optimizer's own."""
+        verbs_own = _parameters(self.verb).keys() - {"warmup"}
         known = [*(each.defaults for each in insides.optimizers(manager)), *manager.param_groups]
         for key in (key for key in self.keywords if key not in verbs_own):
             if having := [options for options in known if key in options]:
-                numbers.check_option(key, keywords[key], having[0][key])
-            elif key == "warmup" and isinstance(count := keywords[key], float) and count % 1 == 0:
-                keywords[key] = int(count)
-        return keywords
+                numbers.check_option(key, self.keywords[key], having[0][key])
 
 
 def read_entries(plan: object) -> list[Entry]:
@@ -149,6 +147,8 @@ def _keyword(verb: str, key: str, written: object) -> Any:
                 f"'group' must be a name or a position, not {written!r}. In YAML, quote a name "
                 "such as 'on' or '0.1'."
             )
+        if key == "warmup" and isinstance(written, str) and written.strip().isdecimal():
+            return int(written)
         return numbers.option(key, written) if key == "warmup" else written
     if key in parameters or "options" not in parameters:
         takes = f" It takes {', '.join(own)}." if own else ""

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
-BOOL, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 _BITS = {F32: 32, F64: 64}
 Number: TypeAlias = "Value | float"
 
