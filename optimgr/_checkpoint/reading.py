@@ -1,5 +1,7 @@
 """Taking a saved dict apart, and refusing one that is damaged or did not arrive whole."""
 
+import re
+from ast import literal_eval
 from collections.abc import Mapping
 from itertools import chain, islice
 from typing import Any, NoReturn
@@ -12,6 +14,8 @@ from optimgr._formats import damaged
 from optimgr._table import MEMBER_KEYS, METADATA_KEY
 
 _Dict = Mapping[str, Any]
+_NUMBER = r"(0|[1-9]\d{0,17})"
+_SPELT = re.compile(rf"{_NUMBER}|\({_NUMBER}(, {_NUMBER})+\)", re.ASCII)
 WHOLE_ROUTE = (
     "set_optimizer_state_dict keeps only what the present optimizer has a place for. Give "
     "torch.distributed.checkpoint.load the manager itself, under the key that it was saved with."
@@ -50,7 +54,7 @@ def read(saved: _Dict, *, strict: bool) -> Checkpoint:
     # An empty one is left out of a distributed checkpoint. Metadata shows if that is all.
     if not isinstance(state := saved.get("state", metadata and {}), Mapping):
         damaged("it has no dict 'state'")
-    state = dict(state)
+    state, others = dict(state), without(saved, "state", "param_groups", METADATA_KEY)
     checkpoint = Checkpoint(
         metadata=metadata,
         names=metadata.names if metadata else ids if renamed else _param_names(groups),
@@ -58,8 +62,8 @@ def read(saved: _Dict, *, strict: bool) -> Checkpoint:
         options=[without(group, *MEMBER_KEYS, METADATA_KEY) for group in groups],
         sizes=[len(group["params"]) for group in groups],
         named=any("param_names" in group for group in groups),
-        other_state=state,
-        other_keys=without(saved, "state", "param_groups", METADATA_KEY),
+        other_state=_as_outlined(state, metadata.other_state if metadata else {}),
+        other_keys=_as_outlined(others, metadata.other_keys if metadata else {}),
     )
     _check_others(checkpoint)
     if metadata is not None and METADATA_KEY not in saved:
@@ -85,6 +89,21 @@ def pop_entry(state: dict[Any, Any], key: int | str) -> dict[str, Any]:
     if not (isinstance(entry, Mapping) and isinstance(spelt, Mapping)):
         damaged(f"the state of parameter {key!r} is not a dict")
     return {**entry, **spelt}
+
+
+def _as_outlined(held: dict[Any, Any], outlines: Mapping[str, str]) -> dict[Any, Any]:
+    """With the numbers and tuples as keys that torch.distributed.checkpoint has spelt out."""
+
+    def unspelt(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        keys = (
+            literal_eval(k) if _SPELT.fullmatch(str(k)) and type(k) is str else k for k in value
+        )
+        return dict(zip(keys, map(unspelt, value.values()), strict=True))
+
+    wrong = (key for key in held if outlines.get(repr(key)) not in (None, outline(held[key])))
+    return held | {key: unspelt(held[key]) for key in wrong}
 
 
 def _metadata_of(saved: _Dict, groups: list[_Dict], renamed: bool, strict: bool) -> Metadata | None:

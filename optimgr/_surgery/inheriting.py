@@ -31,7 +31,7 @@ def inherit(origins: Origins, store: StateStore, group: Group) -> Inheritance:
     rule = store.table.rule
     if (state := _by_element(origins, states, rule, group) if states else None) is not None:
         elements = sum(origins.counts[source] for source in states)
-    elif states and (source := origins.original() or origins.own) in states:
+    elif states and (source := origins.original()) in states:
         old = store.table.layout_of(source.slot)
         state = states[source].copy().moved(old, Layout.of(origins.tensor), rule)
         elements = origins.tensor.numel()

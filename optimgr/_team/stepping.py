@@ -1,5 +1,6 @@
 """One step of several optimizers: one after the other, once none of them would refuse."""
 
+from itertools import pairwise
 from typing import Any
 
 from torch.optim import Optimizer
@@ -7,7 +8,7 @@ from torch.optim import Optimizer
 from optimgr._native.optimizers import STEPPED, registered_hooks
 from optimgr._step.gradients import Only
 from optimgr._step.stepper import Closure
-from optimgr._table import roster
+from optimgr._table import ParamTable, roster
 from optimgr._team.team import Team
 
 
@@ -26,17 +27,13 @@ def step(
 
 
 def _step_each(team: Team, closure: Closure | None, only: list[Only], flag: Any) -> Any:
-    """A closure is run by one optimizer, and again by each that cannot do without it."""
+    """A closure is run by the first, and again by each that needs it and by the one after that."""
     for optimizer in team.optimizers:
         vars(optimizer)[STEPPED] = True
     order = [i for i, some in enumerate(only) if some != []] or [0]
-    rules = [table.rule for table in team.tables]
-    # The one that may need a closure goes first: to run it, or to raise for want of one.
-    needy = (
-        i for i in order if (not rules[i].is_understood if closure else rules[i].couples_tensors)
-    )
-    first = next(needy, order[0])
-    order.sort(key=lambda i: i != first)
+    needy = [_needs_closure(table) for table in team.tables]
+    if closure is None:  # One that raises for want of it does so before any has stepped.
+        order.sort(key=lambda i: not needy[i])
 
     def check_the_rest() -> None:
         for table, some in zip(team.tables, only, strict=True):
@@ -54,6 +51,11 @@ def _step_each(team: Team, closure: Closure | None, only: list[Only], flag: Any)
     if closure is None:
         check_the_rest()
     loss = team.steppers[order[0]].step(closure and checked_closure, only[order[0]], flag)
-    for i in order[1:]:
-        team.steppers[i].step(closure if rules[i].couples_tensors else None, only[i], flag)
+    for before, i in pairwise(order):
+        team.steppers[i].step(closure if needy[before] or needy[i] else None, only[i], flag)
     return loss
+
+
+def _needs_closure(table: ParamTable) -> bool:
+    """LBFGS and SAM's kin evaluate it at other points, and leave that gradient behind."""
+    return table.rule.couples_tensors or hasattr(table.optimizer, "first_step")

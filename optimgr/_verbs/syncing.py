@@ -78,7 +78,8 @@ class Changes:
 class Survey:
     """The `Changes` of each optimizer, and the `newcomers` that take no one's place."""
 
-    def __init__(self, edit: Edit, present: dict[str, Tensor]) -> None:
+    def __init__(self, edit: Edit, present: dict[str, Tensor], *, lenient: bool = False) -> None:
+        """If `lenient`, a successor that the optimizer cannot train counts as a newcomer."""
         self._edit, tables = edit, edit.tables
         self.each = [Changes(each) for each in edit.each]
         self._present = present
@@ -96,6 +97,8 @@ class Survey:
             for slot, name in _vanished(table, each.earlier, inside):
                 successor = rewriting.find_renamed(present, name)
                 heir = free.get(id(successor))
+                if heir is not None and (lenient or len(tables) > 1) and not _suits(table, heir):
+                    heir = None
                 owner = next((other for other in tables if other.slot_of(successor)), None)
                 if heir is not None and (owner is table if owner else table.columns.group[slot]):
                     each.heirs[slot] = free.pop(id(heir))
@@ -115,6 +118,18 @@ class Survey:
         self.newcomers = [tensor for tensor in self.newcomers if tensor not in out]
         for table in self._edit.tables if tensors else ():
             self._edit.then(table.names.forget, [], tensors)
+
+    def suitable(self, homes: Mapping[Tensor, Home], verb: str) -> dict[Tensor, Home]:
+        """The others stay unmanaged for now, with a warning."""
+        unfit = {p: None for p, (to, _) in homes.items() if not _suits(to.table, p)}
+        if unfit:
+            self.newcomers = [tensor for tensor in self.newcomers if tensor not in unfit]
+            self._edit.then(
+                warn,
+                f"{verb}() left {_listing(self._edit.table, list(unfit))} unmanaged, which the "
+                "optimizer cannot train as it is now. Call add(), which will say why.",
+            )
+        return {tensor: home for tensor, home in homes.items() if tensor not in unfit}
 
     def homes_in(self, to: Edit | None) -> dict[Tensor, Home]:
         """The first group of `to`, for each newcomer that is not plainly for another manager."""
@@ -166,6 +181,11 @@ def hold_successors(edit: Edit, predecessors: Mapping[Tensor, Tensor]) -> None:
         if isinstance(layer, NormLayer) and not heirs.isdisjoint(tree.direct_parameters(layer))
     }
     edit.hold(layers)
+
+
+def _suits(table: ParamTable, tensor: Tensor) -> bool:
+    is_leaf = tensor.is_leaf or table.optimizer.defaults.get("differentiable", False)
+    return is_leaf and not nn.parameter.is_lazy(tensor) and table.rule.takes(tensor)
 
 
 def _vanished(table: ParamTable, slots: list[int], inside: set[int]) -> list[tuple[int, str]]:

@@ -304,3 +304,37 @@ def test_a_manager_that_is_garbage_has_no_claim():
     finally:
         gc.enable()
     assert "0.weight" in adamw
+
+
+class TwoHalves(optim.SGD):
+    """Like SAM, it needs the closure, and leaves the gradient of another point behind."""
+
+    def first_step(self, by):
+        for p in self.param_groups[0]["params"]:
+            p.data += by
+
+    def step(self, closure):
+        self.first_step(0.5)
+        closure()
+        self.first_step(-0.5)
+        super().step()
+
+
+@pytest.mark.parametrize(
+    "kinds", [(optim.SGD, TwoHalves), (TwoHalves, optim.SGD), (TwoHalves,) * 2]
+)
+def test_one_that_needs_the_closure_gets_it_in_its_turn(kinds):
+    outcomes = []
+    for managed in True, False:
+        params = [nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))]
+        steppers = [kind([p], lr=0.1) for kind, p in zip(kinds, params, strict=True)]
+
+        def closure(params=params):
+            params[0].grad = params[1].grad = None
+            with torch.enable_grad():
+                (params[0] * params[1]).square().sum().backward()
+
+        for each in [OptimizerManager(steppers, backend="torch")] if managed else steppers:
+            each.step(closure)
+        outcomes.append(params)
+    assert_same(*outcomes, exact=True)

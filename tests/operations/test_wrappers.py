@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn, optim
 
 from optimgr import OptimgrError, OptimizerManager
@@ -181,11 +182,17 @@ def test_state_that_is_kept_is_kept_in_all(build, way):
 
 
 @each_wrapper
-def test_a_checkpoint_has_all_of_the_state(build):
+@pytest.mark.parametrize("distributed", [False, True])
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_checkpoint_has_all_of_the_state(build, distributed, tmp_path):
     run, resumed = Run(build, layers=1).train(), Run(build, layers=1)
     run.manager.add("1", group="late", lr=0.01)
     resumed.model.load_state_dict(run.train(3).model.state_dict())
-    resumed.manager.load_state_dict(through_file(run.manager.state_dict()))
+    if distributed:
+        dcp.save({"optimizer": run.manager}, checkpoint_id=tmp_path)
+        dcp.load({"optimizer": resumed.manager}, checkpoint_id=tmp_path)
+    else:
+        resumed.manager.load_state_dict(through_file(run.manager.state_dict()))
     for each in run, resumed:
         each.manager.group("late").options["lr"] = 0.02
     resumed.assert_goes_on_like(run)

@@ -287,3 +287,53 @@ def test_state_follows_a_cast_and_another_memory_format():
     after = manager.state[model[0].weight]["exp_avg"]
     assert after.equal(before[:, [2, 3, 2, 3]].bfloat16())
     assert after.stride() == model[0].weight.stride()
+
+
+def test_a_coupled_optimizer_starts_fresh_where_a_parameter_is_rearranged_in_place():
+    model = network()
+    manager = trained(model, optim.Adafactor(model.parameters()))
+    before = state_of(manager, model[1].weight)
+    with manager.surgery(), torch.no_grad():
+        model[0].weight.copy_(model[0].weight.flip(0))
+        model[1].weight[0] = model[1].weight[0].clone()
+    assert state_of(manager, model[0].weight) == {}
+    assert_same(manager.state[model[1].weight], before, exact=True)
+
+
+def test_a_frozen_weight_stays_frozen_as_weight_norm_comes_and_goes():
+    manager = trained(model := network())
+    manager.freeze("0.weight")
+    for act in parametrizations.weight_norm, parametrize.remove_parametrizations:
+        with manager.surgery():
+            act(model[0], "weight")
+        assert [p.requires_grad for p in model[0].parameters() if p.ndim == 2] in (
+            [False] * 2,
+            [False],
+        )
+        assert manager.is_frozen("0.weight")
+
+
+def test_a_tensor_that_cannot_be_trained_does_not_cost_the_others_their_state():
+    model = network()
+    manager = trained(model, muon_and_adamw(model))
+
+    def operate():
+        with manager.surgery(optimizer=1):
+            model[1] = copy.deepcopy(model[1])
+            model[0].weight = nn.Parameter(model[0].weight.data[None])
+            model.append(nn.LazyLinear(2, bias=False))
+
+    with pytest.warns(UserWarning, match=r"'2\.weight' unmanaged"):
+        operate()
+    assert (manager.step_counts("1.bias"), group_of(manager, model[0].weight)) == (3, 1)
+    model[2](torch.ones(4))
+    assert manager.sync(optimizer=0).added == ("2.weight",)
+
+
+def test_a_frozen_region_that_the_optimizer_cannot_have_is_named_with_its_remedy():
+    model = network()
+    (manager := trained(model, muon_and_adamw(model))).freeze("0")
+    with pytest.warns(UserWarning, match=r"thaw\(\) or freeze\(\) all"), manager.surgery():
+        model[1].weight = nn.Parameter(torch.cat([layer.weight.data for layer in model]))
+    manager.thaw("1.weight")
+    train([(manager, list(model.parameters()))], 1)
