@@ -60,6 +60,7 @@ def test_an_option_that_torch_never_reads_may_be_anything():
     assert_trained_alike(manager, params, stock, twins)
 
 
+CAN_LEAVE_A_CHUNK = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 USES = {
     "step": lambda manager, p, snapshot: manager.step(),
     "snapshot": lambda manager, p, snapshot: manager.snapshot(),
@@ -85,6 +86,8 @@ USES = {
 def test_freed_storage_is_refused_and_can_be_filled_again(use, freed, backend, left):
     if (use, freed, backend) == ("step", "state", "torch"):
         pytest.skip("torch's own code reads that state")
+    if backend == "auto" and "state" in freed and not CAN_LEAVE_A_CHUNK:
+        pytest.skip("on this torch a view of a chunk cannot be resized")
     p = torch.nn.Parameter(torch.ones(600, 8)[100:])  # So that a freed one's address is not 0.
     manager = OptimizerManager(optim.NAdam([p]), backend=backend)
     train([(manager, [p])], 3)
@@ -104,6 +107,7 @@ def test_freed_storage_is_refused_and_can_be_filled_again(use, freed, backend, l
     assert manager.state[p]["step"] == 3 + (use == "step")
 
 
+@pytest.mark.skipif(not CAN_LEAVE_A_CHUNK, reason="on this torch its view cannot be resized")
 @pytest.mark.parametrize("cls", [optim.Adam, optim.NAdam, OwnCode])
 def test_state_that_shares_a_chunk_can_be_freed_and_filled_again(cls):
     params = make_params(*[(4,)] * 3)

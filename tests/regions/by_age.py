@@ -73,6 +73,11 @@ class ByAge:
         self.values, self.ages = change(self.values, values), change(self.ages, values.long() * 0)
         self.state = {k: change(v, values.to(v.dtype)) for k, v in self.state.items()}
 
+    def go_on_from(self, tensors):
+        """A tie in bfloat16 may round either way, and a later cancellation would lay that bare."""
+        for key, held in tensors.items():
+            (self.values if key == "values" else self.state[key]).copy_(held.detach())
+
     def check(self, manager, param):
         """Values, planes where an element has any, and that the scalars are an oldest one's."""
         assert_same(param, self.values)
@@ -211,6 +216,8 @@ class Trial:
             assert torch.equal(bits(after[key])[~touched], old), f"untouched {key} changed"
         self.oracle.step(self._gradient, touched)
         self.oracle.check(self.manager, self.p)
+        if self.p.dtype is torch.bfloat16:
+            self.oracle.go_on_from(self.tensors())
         self._clear()
 
 

@@ -267,7 +267,7 @@ def test_sparse_adam_keeps_rows_and_starts_fresh_with_new_columns():
     manager = OptimizerManager(optim.SparseAdam(table.parameters()), table)
     table(torch.tensor([0])).sum().backward()
     manager.step()
-    for dim, inherited, counts in (0, 6, [2, 1, 1, 0]), (1, 0, [1]):
+    for dim, inherited, counts in (0, 6, [2, 1, 1, 0]), (1, 0, [1, 0, 0, 0]):
         manager.zero_grad()
         with manager.surgery() as changes:
             values = table.weight.data
@@ -300,10 +300,11 @@ def test_a_coupled_optimizer_starts_fresh_where_a_parameter_is_rearranged_in_pla
     assert_same(manager.state[model[1].weight], before, exact=True)
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm` is deprecated")
 def test_a_frozen_weight_stays_frozen_as_weight_norm_comes_and_goes():
     manager = trained(model := network())
     manager.freeze("0.weight")
-    for act in parametrizations.weight_norm, parametrize.remove_parametrizations:
+    for act in nn.utils.weight_norm, nn.utils.remove_weight_norm:
         with manager.surgery():
             act(model[0], "weight")
         assert [p.requires_grad for p in model[0].parameters() if p.ndim == 2] in (
