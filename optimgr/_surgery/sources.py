@@ -149,8 +149,9 @@ class Sources:
         """Whether it lies where it did."""
         alias = self._aliases.get(id(tensor))
         is_plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
-        is_near = is_plain and type(alias) is Tensor and tensor.device == alias.device
-        return is_near and not tensor.is_meta and tensor.is_set_to(alias)
+        if not is_plain or type(alias) is not Tensor or tensor.is_meta:
+            return False
+        return tensor.device == alias.device and tensor.is_set_to(alias)
 
     def before_write(self, storage: torch.UntypedStorage) -> None:
         for each in self.kept:

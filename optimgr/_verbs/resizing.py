@@ -117,9 +117,9 @@ def _without_magnitudes(table: ParamTable, tensors: list[Tensor], dim: int) -> l
     }
     magnitudes = set()
     for _, layer in tree.modules(table.model if lone else None):
-        first, *rest = rewriting.standing_for(layer, "weight") or [None]
-        if first in lone and not lone.issuperset(rest):
-            magnitudes.add(first)
+        parts = rewriting.standing_for(layer, "weight")
+        if parts and parts[0] in lone and not lone.issuperset(parts[1:]):
+            magnitudes.add(parts[0])
     return [tensor for tensor in tensors if tensor not in magnitudes]
 
 
