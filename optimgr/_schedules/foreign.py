@@ -141,17 +141,22 @@ def _by_search(step: Callable[..., Rates], template: Share) -> float | None:
                 seen[position] = [None, None]
         return math.nan if seen[position][0] is None else float(seen[position][0] - real)
 
-    def search(positions: list[int]) -> None:
+    def search(positions: list[int], peaks: int) -> None:
         for low, high in pairwise(positions):
             while excess(low) * excess(high) < 0 and high - low > 1:
                 middle = (low + high) // 2
                 low, high = (low, middle) if excess(low) * excess(middle) < 0 else (middle, high)
         # A peak, such as the end of a warm-up, may reach the rate between two positions.
-        for low, middle, high in zip(positions, positions[1:], positions[2:], strict=False):
-            if high - low > 2 and abs(excess(low)) > abs(excess(middle)) < abs(excess(high)):
-                search(sorted({middle, high, *range(low, high, max((high - low) // 8, 1))}))
+        # Noise has peaks everywhere and at every scale, so only the closest are followed.
+        close = sorted(
+            (abs(excess(middle)), low, middle, high)
+            for low, middle, high in zip(positions, positions[1:], positions[2:], strict=False)
+            if high - low > 2 and abs(excess(low)) > abs(excess(middle)) < abs(excess(high))
+        )
+        for _, low, middle, high in close[:peaks]:
+            search(sorted({middle, high, *range(low, high, max((high - low) // 8, 1))}), peaks=1)
 
-    search(_POSITIONS)
+    search(_POSITIONS, peaks=16)
     found = (
         new for old, new in seen.values() if None not in (old, new) and explains(old, template)
     )

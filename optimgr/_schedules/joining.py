@@ -71,6 +71,9 @@ def join(roots: Roots, group: Group, template: Share, up_to_date: bool, given: A
     for column in entries:
         if column.kind is Kind.PRESENT or (column.kind is Kind.PASSING and entries[column] is None):
             entries[column] = unshared(group["lr"])
+        elif column.kind is Kind.PASSING and column not in given and template.options["lr"]:
+            # A rate to return to has what the present one has beside its base, as `lr_scale`.
+            entries[column] = group["lr"] * (template.entries[column] / template.options["lr"])
     return Share(template.ancestor, options, entries)
 
 

@@ -78,7 +78,7 @@ class Kind(enum.Enum):
     PRESENT = enum.auto()  # The group's present rate.
     BASE = enum.auto()  # The group's base, in a third party's list.
     BUILT = enum.auto()  # What a third party's constructor makes of the base, or else as BOUND.
-    PASSING = enum.auto()  # As BOUND, in a list that is at times None.
+    PASSING = enum.auto()  # A rate to return to, in a list that is at times None.
 
 
 _SCALED = (Kind.BOUND, Kind.PRESENT, Kind.BASE, Kind.BUILT, Kind.PASSING)

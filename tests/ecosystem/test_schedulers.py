@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.schedules.cases import close
 from tests.schedules.twins import Pair, come_and_go
 
 pytestmark = [
@@ -64,6 +65,17 @@ def test_timm_plateau(at, noise, scales):
     come_and_go(pair, at, Pair.repickle)
 
 
+def test_endless_noise_does_not_make_the_search_for_the_position_endless(monkeypatch):
+    build = timm_builder("PlateauLRScheduler", WARM | {"noise_range_t": 6})
+    pair = Pair(build, lambda s, t: s.step(t, 1.0))
+    pair.step(3)
+    cls, tried = type(pair.scheduler), []
+    noise = cls._calculate_noise
+    monkeypatch.setattr(cls, "_calculate_noise", lambda s, t: tried.append(t) or noise(s, t))
+    pair.add("1")
+    assert 0 < len(tried) < 20_000
+
+
 def test_timm_plateau_resumes_in_its_warm_up_though_it_saves_no_list():
     build = timm_builder("PlateauLRScheduler", WARM | {"warmup_t": 9})
     come_and_go(Pair(build, lambda s, t: s.step(t, 1.0)), 1, Pair.resume)
@@ -92,14 +104,36 @@ def test_pytorch_optimizer(name, at, interlude):
 
 @moments
 @interludes
-@pytest.mark.parametrize("name", ["cosine", "polynomial", "inverse_sqrt", "greedy"])
+@pytest.mark.parametrize("name", ["cosine", "polynomial", "inverse_sqrt"])
 def test_transformers(name, at, interlude):
     library = pytest.importorskip("transformers.optimization")
-    if name != "greedy":
-        pair = Pair(lambda o: library.get_scheduler(name, o, 4, 20), lambda s, _: s.step())
-    elif hasattr(library, "GreedyLR"):
-        options = {"patience": 1, "factor": 0.8, "min_lr": 0.015, "smooth": True, "window_size": 2}
-        pair = Pair(lambda o: library.GreedyLR(o, **options), lambda s, t: s.step(float(t)))
-    else:
-        pytest.skip("This transformers has no GreedyLR.")
+    pair = Pair(lambda o: library.get_scheduler(name, o, 4, 20), lambda s, _: s.step())
     come_and_go(pair, at, interlude)
+
+
+def greedy(min_lr):
+    """Its metric worsens, so every second step from the third cuts the rates by a fifth."""
+    cls = pytest.importorskip("transformers.optimization").GreedyLR
+    options = {"patience": 1, "factor": 0.8, "min_lr": min_lr, "smooth": True, "window_size": 2}
+    return Pair(lambda o: cls(o, **options), lambda s, t: s.step(float(t)))
+
+
+@moments
+@interludes
+def test_greedy(at, interlude):
+    come_and_go(greedy(min_lr=0.004), at, interlude)
+
+
+@moments
+def test_greedy_holds_a_newcomer_to_its_floor(at):
+    pair = greedy(min_lr=0.015)
+    pair.step(at)
+    pair.add("1")
+    pair.step(9)
+
+
+def test_greedy_shows_no_cuts_below_the_floor():
+    pair = greedy(min_lr=0.075)
+    pair.step(9)
+    pair.manager.add("2", group="2", lr=0.3)
+    assert [group["lr"] for group in pair.manager.param_groups] == close([0.075, 0.225])
