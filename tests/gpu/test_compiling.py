@@ -13,7 +13,8 @@ from torch import optim
 
 from tests.gpu.compiling import variants_for
 
-MERGES_LOADS = not triton.__version__.startswith("3.6.")  # That one reads a gradient twice.
+# Triton 3.6 reads a region's gradient twice, and any reduction stores to shared memory twice.
+REREADS, SHARED_STORES = (1, 4) if triton.__version__.startswith("3.6.") else (0, 2)
 
 
 def compiled_for(target):
@@ -45,7 +46,7 @@ def test_every_variant_compiles_once_and_well_for_nvidia(target):
         loads, stores, shared = {
             "copy_runs": (2, 2, 0),
             "step_spans": (5, 4, 0),
-            "step_regions": (7 if "float32" in name and MERGES_LOADS else 8, 4, 2),
+            "step_regions": ((7 if "float32" in name else 8) + REREADS, 4, SHARED_STORES),
         }[kernel]
         assert (used["ld.global.v4.b32"], used["st.global.v4.b32"]) == (loads, stores), name
         assert sum(n for op, n in used.items() if op.startswith("st.shared")) == shared, name
