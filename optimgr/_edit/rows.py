@@ -75,6 +75,8 @@ class InPlace:
         self._then(store.put, slot, state)
         if isinstance(change, Swap):
             self._then(store.after_cut, slot, _takes_the_oldest(store, slot, change))
+        elif not change.size:  # A count or a flag for all rows can outlast them.
+            self._then(store.after_cut, slot, True)
         return True
 
     def _clocks(self, store: StateStore, slot: int, change: Splice | Swap) -> Clocks | None:

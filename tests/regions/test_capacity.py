@@ -9,7 +9,9 @@ import torch
 from torch import nn, optim
 
 from optimgr import OptimgrError, OptimizerManager, part
+from tests.invariants import violations
 from tests.oracle import assert_same, assert_trained_alike, make_params, train
+from tests.regions.elementwise import OPTIMIZERS
 
 KEEP = torch.tensor([0, 1, 1, 0, 1, 1, 0, 1], dtype=torch.bool)
 
@@ -64,6 +66,21 @@ def test_spare_rows_show_in_stats_alone_until_they_are_given_back(change):
     assert spare == (5000 * (3 * 32 + 4) if change is grow else 3 * 32)
     assert manager.compact(shrink=True).freed_bytes == spare
     assert_same((param, manager.state[param]), before, exact=True)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("reserve", [False, True])
+@pytest.mark.parametrize(("rows", "keep_order"), [(3, True), (3, False), (0, True)])
+def test_a_tensor_that_has_no_rows_left_grows_as_a_new_one(name, reserve, rows, keep_order):
+    (cls, options), (param, twin) = OPTIMIZERS[name], make_params((rows, 2), (4, 2))
+    manager, stock = OptimizerManager(cls([param], **options)), cls([twin], **options)
+    train([(manager, [param])], 5)
+    manager.freeze(param, index=...)
+    manager.prune(param, [], keep_order=keep_order)
+    manager.grow(param, twin.detach(), reserve=reserve)
+    assert not violations(manager)
+    train([(manager, [param]), (stock, [twin])], 2)
+    assert_same((param, manager.state[param]), (twin, stock.state[twin]))
 
 
 def test_safetensors_takes_a_tensor_with_spare_rows(tmp_path):
