@@ -105,6 +105,18 @@ def scratch(_: Any, words: Any) -> Any:
 
 
 @intrinsic
+def on_stack(_: Any, record: Any) -> Any:
+    """A copy that no write to an address can change, so that a loop need not read it again."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        copy = cgutils.alloca_once(builder, context.get_data_type(record))
+        cgutils.raw_memcpy(builder, copy, args[0], ir.IntType(64)(record.size), 1)
+        return copy
+
+    return record(record), emit
+
+
+@intrinsic
 def size_of(_: Any, like: Any) -> Any:
     return types.int64(like), lambda *_: ir.IntType(64)(like.bitwidth // 8)
 

@@ -29,10 +29,9 @@ from optimgr._kernels.cpu.vectors import (
 )
 
 WIDTH = 8  # Numbers in a vector.
-_AGES, _ENTRY = 4096, 64  # An entry is one line. It has a tag, factors, and last the age in full.
+_AGES, _ENTRY = 4096, 32  # An entry has a tag, and three factors at most.
 TABLE_BYTES = _AGES * _ENTRY
-_BATCH = 64  # Cells. So few that memory keeps flowing while their factors are worked out.
-_KEPT = 4  # Numbers for each cell of a batch: three factors at most, and whether it is new.
+_KEPT = 4  # Numbers for each cell: three factors at most, and whether it is new.
 KEPT_BYTES = 8 * _KEPT
 _LARGEST = 2**32 - 1  # Of the ages that a tag tells apart. No cell's own count reaches it.
 _PLACES = list(range(WIDTH))
@@ -69,15 +68,14 @@ class _Step:
     def by_age(self, age: Value) -> Values:
         """From the table, into which they are put if they are not there."""
         code, entry = self._code, self._ages[0] + _place(age)
-        tag = self._ages[1] << 32 | where(age < _LARGEST, age, _LARGEST)
-        age_at, size = entry + _ENTRY - 8, bytes_in(self._tabled)
-        is_other = (code.load(entry, I64) != tag) | (code.load(age_at, I64) != age)
-        with code.when(is_other, likely=False):
+        is_told, size = age < _LARGEST, bytes_in(self._tabled)
+        tag = self._ages[1] << 32 | where(is_told, age, _LARGEST)
+        with code.when((code.load(entry, I64) != tag) | ~is_told, likely=False):
             factors = [f.to(self._tabled) for f in self._arithmetic.by_age(self._o, age.to(F64))]
-            for place, factor in enumerate(factors):
-                code.store(entry + 8 + size * place, factor)
-            for place, value in [(entry, tag), (age_at, age)] if factors else []:
-                code.store(place, value)
+            for place, value in enumerate(factors):
+                code.store(entry + 8 + size * place, value)
+            if factors:
+                code.store(entry, tag)
         return [code.load(entry + 8 + size * place, self._tabled) for place in range(len(factors))]
 
     def by_ages(self, ages: Value) -> Values:
@@ -207,7 +205,7 @@ def update_cells(
     """Step narrow cells under a mask, a vector of them at a time, and return the highest age.
 
     `cells` has the number of the first, how many, the address of a flag for each, and that of room
-    for their factors. These are worked out for a batch of cells, and then serve all its repeats.
+    for their factors. These are worked out a vector ahead, so that no update waits for them.
     """
     step, (grad, summed), (start, count, flags, room) = _Step(code, o, zero, ages), gradient, cells
     addresses = job.values, job.plane0, job.plane1, job.plane2
@@ -216,16 +214,22 @@ def update_cells(
     inverse = ((job.unit + 0xFFFFF) // job.unit).to(I32)
     oldest, has_late = code.variable(places * 0), any(p.starts_late for p in step.rule.planes)
 
+    # The bits of a cell's number that say where its factors are kept. Repeats need them all.
+    ring = where(has_clocks, where(job.repeats == 1, code.constant(WIDTH, I64), -1), 0)
+
     def is_wanted(done: Value) -> Any:
         """Skipping four vectors at a time keeps the branch predictable under a random mask."""
         return (code.load(flags + (done & -4 * WIDTH), I64, 4) != 0).any()
 
     def kept(done: Value, place: int) -> Any:
-        return room + (where(has_clocks, done, 0) * _KEPT + place * WIDTH) * bytes_in(step.kind)
+        return room + ((done & ring) * _KEPT + place * WIDTH) * bytes_in(step.kind)
+
+    def live(done: Value) -> Any:
+        return code.load(flags + done, I8, WIDTH).to(I32)
 
     def tick(done: Value) -> Values:
         """The factors, and last whether a cell is new, if that matters."""
-        flag, cell = code.load(flags + done, I8, WIDTH).to(I32), start + done
+        flag, cell = live(done), start + done
         ticks, *scalars = _read_clocks(code, job, cell, len(step.rule.scalars))
         age, first = ticks + 1, (ticks == 0) & has_clocks | (job.fresh != 0)
         factors, advanced = step.advance(step.by_ages(age), scalars, job.wide != 0, first)
@@ -243,28 +247,23 @@ def update_cells(
         first, factors = (factors[-1], factors[:-1]) if has_late else (live, factors)
         step.update(here, values, factors, first=first != 0, live=live)
 
-    batch = where(has_clocks & (job.repeats == 1), code.constant(_BATCH, I64), count)
-    for base in code.range(count, batch):
-        size = where(count - base < batch, count - base, batch)
-        for done in code.range(where(has_clocks, size, WIDTH), WIDTH):
-            with code.when(is_wanted(base + done) | ~has_clocks):
-                for place, factor in enumerate(factors := tick(base + done)):
-                    code.store(kept(done, place), factor)
-        for repeat in code.range(job.repeats):
-            for done in code.range(size, WIDTH):
-                with code.when(is_wanted(base + done)):
-                    at = repeat * job.total + (base + done) * job.unit
-                    held = [code.load(flags + base + done, I8, WIDTH).to(I32)]
-                    held += (
-                        code.load(kept(done, i), step.kind, WIDTH) for i in range(len(factors))
-                    )
-                    with code.when(job.unit == 1):
-                        update(at, *held)
-                    scaled = code.variable(places * inverse)
-                    for offset in code.range(where(job.unit == 1, 0, job.unit * WIDTH), WIDTH):
-                        owners = scaled.get() >> 20
-                        scaled.set(scaled.get() + inverse * WIDTH)
-                        update(at + offset, *(each.take(owners) for each in held))
+    for repeat in code.range(job.repeats):
+        ticked = where(repeat == 0, where(has_clocks, count, 1), 0)
+        for ahead in code.range(count + WIDTH, WIDTH):
+            with code.when(ahead < ticked), code.when(is_wanted(ahead) | ~has_clocks):
+                for place, factor in enumerate(factors := tick(ahead)):
+                    code.store(kept(ahead, place), factor)
+            with code.when(ahead != 0), code.when(is_wanted(done := ahead - WIDTH)):
+                at = repeat * job.total + done * job.unit
+                held = [live(done)]
+                held += (code.load(kept(done, i), step.kind, WIDTH) for i in range(len(factors)))
+                with code.when(job.unit == 1):
+                    update(at, *held)
+                scaled = code.variable(places * inverse)
+                for offset in code.range(where(job.unit == 1, 0, job.unit * WIDTH), WIDTH):
+                    owners = scaled.get() >> 20
+                    scaled.set(scaled.get() + inverse * WIDTH)
+                    update(at + offset, *(each.take(owners) for each in held))
     highest = oldest.get()[0]
     for place in _PLACES:
         highest = where(oldest.get()[place] > highest, oldest.get()[place], highest)

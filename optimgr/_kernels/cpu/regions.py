@@ -24,7 +24,7 @@ from optimgr._kernels.cpu.flagging import (
 from optimgr._kernels.cpu.jobs import FACTORS, FLAGS, PICKED, RUNS, SUMS
 from optimgr._kernels.cpu.loops import WIDTH, update_cells, update_run
 from optimgr._kernels.cpu.team import shared
-from optimgr._native.compiler import fill_bytes, parallel_kernel, pointer, size_of
+from optimgr._native.compiler import fill_bytes, on_stack, parallel_kernel, pointer, size_of
 from optimgr._native.subroutines import called, inlined
 
 
@@ -151,10 +151,11 @@ def _step_picked(
 ) -> Any:
     """Each has a cell's number with a bit that is set for a sum, and its gradient's address."""
     (desk, start, stop, _), (order, entry, last), size = here, entries, size_of(zero)
+    job, o = on_stack(job), on_stack(o)
     picked, length, oldest = pointer(desk + PICKED, 0), min(job.unit, stop - start), 0
     for repeat in range(job.repeats):
         skip = start % job.unit + repeat * job.total  # A slab may start within a very wide cell.
-        for turn in range(found):
+        for turn in range(0 if job.entries else -AHEAD, found):
             if job.entries:  # Rows are far apart, so this looks beyond the slab.
                 for _ in range(min((last - entry) // (found - turn), AHEAD)):
                     prefetch_row(job, order, entry, size)
@@ -162,6 +163,8 @@ def _step_picked(
             elif turn + AHEAD < found:
                 cell = picked[2 * (turn + AHEAD)] >> 1
                 prefetch_state(job, skip + cell * job.unit, cell, length, size)
+            if turn < 0:
+                continue
             cell, summed = picked[2 * turn] >> 1, picked[2 * turn] & 1 != 0
             at, clock = (skip + cell * job.unit) * size, _clock(job, cell)
             memory = job.values + at, job.plane0 + at, job.plane1 + at, job.plane2 + at, False

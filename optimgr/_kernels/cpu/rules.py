@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from numba import from_dtype
 
-from optimgr._kernels.cpu.vectors import Record, Value, sqrt, where
+from optimgr._kernels.cpu.vectors import Record, Value, seldom, sqrt, where
 from optimgr._optimizers import known
 from optimgr._optimizers.rule import Rule
 
@@ -33,7 +33,11 @@ def _signed(o: Record, grad: V) -> Any:
 
 def _gradient(o: Record, grad: V, value: V, decay: V | None = None) -> V:
     decay = o.weight_decay if decay is None else decay
-    return where(decay != 0, _signed(o, grad) + decay * value, _signed(o, grad))
+
+    def adjusted() -> V:
+        return where(decay != 0, _signed(o, grad) + decay * value, _signed(o, grad))
+
+    return seldom(o.maximize | (decay != 0), adjusted, grad)
 
 
 def _decayed(o: Record, value: V, grad: V) -> Vs:

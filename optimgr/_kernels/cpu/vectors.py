@@ -141,6 +141,11 @@ def where(condition: Value, yes: Number, no: Number) -> Value:
     return Value(code, code.builder.select(condition.held, *choices))
 
 
+def seldom(condition: Value, change: Callable[[], Value], usual: Value) -> Value:
+    """As `where`, for an option that is mostly off. A branch takes less than its arithmetic."""
+    return condition.code.either(condition, lambda: [change()], lambda: [usual], likely=False)[0]
+
+
 def sqrt(value: Value) -> Value:
     return value.code.call("sqrt", value)
 
@@ -191,10 +196,12 @@ class Code:
         """A context whose code runs only if `condition` holds."""
         return self.builder.if_then(condition.held, likely)
 
-    def either(self, condition: Value, *ways: Callable[[], Sequence[Value]]) -> list[Value]:
+    def either(
+        self, condition: Value, *ways: Callable[[], Sequence[Value]], likely: bool | None = None
+    ) -> list[Value]:
         """Runs the first of two ways if `condition` holds, and otherwise the second."""
         outcomes = []
-        with self.builder.if_else(condition.held) as branches:
+        with self.builder.if_else(condition.held, likely) as branches:
             for branch, way in zip(branches, ways, strict=True):
                 with branch:
                     outcomes.append((way(), self.builder.block))
@@ -253,10 +260,13 @@ def _unpacked(code: Code, kind: Any, held: ir.Value) -> Any:
         return [_unpacked(code, *item) for item in items]
     if not isinstance(kind, types.Record):
         return Value(code, held)
-    start, fields = Value(code, code.builder.ptrtoint(held, I64)), {}
+    start, fields = code.builder.bitcast(held, I8.as_pointer()), {}
     for name, field in kind.fields.items():
         stored = {types.float64: F64, types.int64: I64, types.boolean: I8}[field.type]
-        value = code.load(start + field.offset, stored)
+        place = code.builder.bitcast(
+            code.builder.gep(start, [I64(field.offset)]), stored.as_pointer()
+        )
+        value = Value(code, code.builder.load(place, align=1))
         fields[name] = value != 0 if stored == I8 else value
     return Record(type=kind, **fields)
 
