@@ -83,7 +83,7 @@ class InPlace:
         is_uneven = store.table.rule.elementwise and (change.adds_fresh or store.has_clocks(slot))
         if not (is_uneven and store.loosened(slot)):
             return None
-        before = store.open_cells(slot, 1, to_add=False)[1]
+        before = store.open_cells(slot, 1)
         ticks, *scalars = (self._resized(grid, change, 0, inherit=True) for grid in before.grids)
         return Clocks(ticks, dict(zip(before.scalars, scalars, strict=True)))
 

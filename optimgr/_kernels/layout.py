@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -69,6 +69,12 @@ class Layout(NamedTuple):
         alike = all(size == 1 or ours == theirs for size, ours, theirs in triples)
         return alike and other._replace(strides=self.strides) == self
 
+    def holds(self, tensor: Any) -> bool:
+        """Whether that is a tensor which `fits`, and has its memory."""
+        if is_raw(tensor) and (tensor.shape, tensor.stride(), tensor.dtype, tensor.device) == self:
+            return has_memory(tensor)
+        return isinstance(tensor, Tensor) and self.fits(tensor) and has_memory(tensor)
+
     def empty(self) -> Tensor:
         """A new uninitialised tensor, for a layout that has a lane."""
         shape, strides, dtype, device = self
@@ -88,11 +94,14 @@ def has_memory(tensor: Tensor) -> bool:
     """False once its storage was freed or shrunk, as offloading code does. Using it would crash."""
     if type(tensor) not in PLAIN_TYPES or tensor.layout is not torch.strided:
         return True
-    if (needed := tensor.nbytes) and not tensor.is_contiguous():
+    if not (needed := tensor.nbytes):
+        return True
+    if not tensor.is_contiguous():
         last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
         needed = (last + 1) * tensor.itemsize
-    skipped = int(tensor.storage_offset()) * tensor.itemsize
-    return not needed or skipped + needed <= tensor.untyped_storage().nbytes()
+    if skipped := tensor.storage_offset():
+        needed += int(skipped) * tensor.itemsize
+    return needed <= tensor.untyped_storage().nbytes()
 
 
 def require_memory(tensor: Tensor, describe: Callable[[Tensor], str] | None = None) -> None:

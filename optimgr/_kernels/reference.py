@@ -1,7 +1,7 @@
 """Copies, look-ups and row sums in torch operations, for any device.
 
-Parts have no manager at hand, so look-ups go through a kernel once any manager has loaded it. With
-or without, the results are the same bit for bit.
+Parts have no manager at hand, so large look-ups go through a kernel once any manager has loaded it.
+With or without, the results are the same bit for bit.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,9 @@ from optimgr._kernels.layout import WORDS, is_one_stretch
 from optimgr._kernels.tables import Transfer
 from optimgr._native.tensors import is_dispatch_watched
 
+# Measured on two cores: torch is as quick for fewer or wider rows, and takes twice as long or more
+# for many narrow ones.
+_MANY_ROWS, _NARROW_BYTES = 2048, 128
 gather_rows: Callable[[Tensor, Tensor], Tensor] | None = None  # The CPU backend's, once compiled.
 
 
@@ -51,7 +54,8 @@ def _ranges(starts: Ints, counts: Ints, device: torch.device) -> Tensor:
 
 def gathered(table: Tensor, rows: Tensor) -> Tensor:
     """`table[rows]`, for rows that are within bounds."""
-    fit = table.is_cpu and rows.is_cpu and rows.dtype is torch.int64
+    fit = rows.numel() >= _MANY_ROWS and table.nbytes <= _NARROW_BYTES * table.shape[0]
+    fit = fit and table.is_cpu and rows.is_cpu and rows.dtype is torch.int64
     fit = fit and not (table.requires_grad and torch.is_grad_enabled())
     fit = fit and not is_dispatch_watched() and is_one_stretch(table) and is_one_stretch(rows)
     return gather_rows(table, rows) if fit and gather_rows else table.index_select(0, rows)

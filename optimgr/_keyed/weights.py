@@ -99,7 +99,7 @@ class Weights:
             elif grad is not None and not isinstance(grad, RegionGradient):
                 then(setattr, weight, "grad", grad.to_dense().index_fill(0, cells.flat, 0))
             if store is not None and edit is not None and store.loosened(slot):
-                clocks = store.open_cells(slot, 1, to_add=False)[1]
+                clocks = store.open_cells(slot, 1)
                 edit.bring_back(slot)
                 then(store.restart_cells, slot, cells, clocks, False)
                 then(store.set_clocks_ahead, slot, clocks)

@@ -26,6 +26,7 @@ increment_versions = private("_C._increment_version", torch.autograd.graph.incre
 body_of: Callable[[Tensor], int] = private("Tensor._cdata.__get__", Tensor.data_ptr)
 _version = private("Tensor._version.__get__", lambda _: 0)
 _lazy_clone, _WORTH_SHARING = private("_lazy_clone"), 1 << 17  # Bytes.
+_indices, _values = private("Tensor._indices"), private("Tensor._values")
 F = TypeVar("F", bound=Callable[..., Any])
 _modes = private("_C._len_torch_dispatch_stack", lambda: 1)
 # Whether `torch.vmap` or another of `torch.func`'s transforms is running.
@@ -56,8 +57,8 @@ def fill_each(tensors: list[Tensor], numbers: list[float]) -> None:
 
 def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values of a sparse tensor. The public way would first sum and sort them."""
-    if hasattr(Tensor, "_indices") and hasattr(Tensor, "_values"):
-        return tensor._indices(), tensor._values()
+    if _indices and _values:
+        return _indices(tensor), _values(tensor)
     tensor = tensor.detach().coalesce()
     return tensor.indices(), tensor.values()
 
@@ -67,6 +68,11 @@ def without_memory(cls: type, shape: torch.Size, **facts: Any) -> Any:
     if not hasattr(Tensor, "_make_wrapper_subclass"):
         require("parts", Tensor, "_make_wrapper_subclass")
     return Tensor._make_wrapper_subclass(cls, shape, **facts)
+
+
+def applying(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """Its `apply`, without the Python that prepares for `torch.func`'s transforms."""
+    return cast(Any, super(torch.autograd.Function, function)).apply  # type: ignore[no-any-return]
 
 
 def make_resizable(part: torch.UntypedStorage) -> torch.UntypedStorage:

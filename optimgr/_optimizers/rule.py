@@ -237,6 +237,18 @@ class Rule:
         return tuple(scalar.key for scalar in self.scalars)
 
     @functools.cached_property
+    def plane_keys(self) -> tuple[str, ...]:
+        return tuple(plane.key for plane in self.planes)
+
+    @functools.cached_property
+    def keys_by_need(self) -> list[tuple[list[str], set[str]]]:
+        """By `needed`: the keys of those planes, and of a whole entry that has just those."""
+        counts, bits = {*self.scalar_keys, *["step"] * self.counts_steps}, self.plane_keys
+        needs = range(1 << len(bits))
+        planes = ([key for i, key in enumerate(bits) if need >> i & 1] for need in needs)
+        return [(keys, counts.union(keys)) for keys in planes]
+
+    @functools.cached_property
     def starts_by_count(self) -> bool:
         """Whether fresh planes and a count of zero are all that a first step needs."""
         is_late = self.scalars or any(plane.starts_late for plane in self.planes)

@@ -50,8 +50,8 @@ def region_of(index: Index, shape: torch.Size, device: torch.device, eager: bool
     first, *rest = map(_converted, index if isinstance(index, tuple) and index else (index,))
     if _is_mask(first) and first.shape == shape[: first.ndim]:
         inner = shape[first.ndim :]
-        is_plain = all(item is ... or isinstance(item, slice) for item in rest)
-        if is_plain and len(rest) <= len(inner) and pick(tuple(rest), inner, device)[0].depth == 0:
+        is_plain = len(rest) <= len(inner) and all(x is ... or isinstance(x, slice) for x in rest)
+        if not rest or (is_plain and pick(tuple(rest), inner, device)[0].depth == 0):
             return Masked(shape, sent(first, device, torch.bool))
     return pick(index, shape, device, eager)[0]
 

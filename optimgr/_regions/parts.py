@@ -3,7 +3,7 @@
 import copy
 import operator
 from functools import partial
-from typing import Any, cast
+from typing import Any
 from weakref import WeakSet, ref
 
 import attrs
@@ -87,7 +87,7 @@ class Parts:
         announce(parameter)
         if isinstance(region, Window):
             return _view(parameter, region, shape)
-        return cast(Tensor, _Lookup.apply(parameter, region, shape))
+        return _look_up(parameter, region, shape)
 
 
 def _view(parameter: Tensor, window: Window, shape: tuple[int, ...]) -> Tensor:
@@ -173,6 +173,9 @@ class _Lookup(torch.autograd.Function):
         # A copy, as autograd may still be using the values elsewhere.
         piece = Piece(cells, native.lazy_copy(gradient))
         return RegionGradient.of(parameter, [piece], is_merged=False), None, None
+
+
+_look_up = native.applying(_Lookup)
 
 
 def _whereabouts(parameter: Tensor) -> tuple[Facts, int]:

@@ -87,9 +87,13 @@ class Binding:
 
 def lacking(table: ParamTable, slot: int, entry: Entry, needed: int) -> Entry:
     """What loose state needs added or replaced before a kernel can step it."""
-    tensor, layout = table.tensors[slot], table.layout_of(slot)
-    change = entries.missing(entry, tensor, table.options_of(slot), table.rule, needed)
-    for key in (plane.key for plane in table.rule.planes if entry.get(plane.key) is not None):
+    rule, layout = table.rule, table.layout_of(slot)
+    planes, everything = rule.keys_by_need[needed]
+    if entry.keys() == everything and all(map(layout.holds, map(entry.get, planes))):
+        return {}
+    tensor = table.tensors[slot]
+    change = entries.missing(entry, tensor, table.options_of(slot), rule, needed)
+    for key in (plane.key for plane in rule.planes if entry.get(plane.key) is not None):
         if not isinstance(value := entry[key], Tensor) or value.shape != layout.shape:
             raise ConflictError(
                 f"The state {key!r} of {table.describe(tensor)} is not a tensor of its shape, "

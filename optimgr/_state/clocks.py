@@ -4,7 +4,7 @@ A *grid* of depth `d` has the shape of the tensor's first `d` dimensions, and ea
 stands for all elements below it. Depth 0 is the whole tensor, depth 1 its rows.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -81,17 +81,35 @@ class Clocks:
         known = self.resting, self.uneven_outside, self.rows, self.rows_differ
         return Clocks(self.ticks, dict(self.scalars), {}, {}, *known)
 
+    def with_scalars(self, keys: Sequence[str], *, wide: bool) -> "Clocks":
+        """Itself, or else reopened, with their grids as kernels take them.
+
+        Where one is missing, no cell has taken a step.
+        """
+        dtype = torch.float64 if wide else torch.float32
+        clocks, wanted = self, (dtype, self.ticks.shape, True)
+        for key in keys:
+            grid = self.scalars.get(key)
+            if grid is None or (grid.dtype, grid.shape, grid.is_contiguous()) != wanted:
+                clocks = clocks.reopened()
+                with torch.inference_mode(False):
+                    clocks.scalars[key] = torch.zeros_like(self.ticks, dtype=dtype)
+                if grid is not None:
+                    clocks.scalars[key].copy_(padded(grid, self.ticks.ndim))
+        return clocks
+
     def attach(self, entry: Entry) -> None:
         """Take what `entry` holds now as what was shown."""
         self.entry = entry
         keys = [key for key in ("step", *self.scalars) if key in entry]
         self.shown = {key: (entry[key], number_in(entry[key])) for key in keys}
 
-    def show_count(self, count: int) -> None:
-        """A cell has reached it."""
-        if count > self.shown["step"][1]:
-            show(self.entry, {"step": count})
-            self.shown["step"] = (held := self.entry["step"]), number_in(held)
+    def show_reached(self, values: Mapping[str, float]) -> None:
+        """A cell has reached that count and those scalars."""
+        if values["step"] >= self.shown["step"][1]:
+            show(entry := self.entry, values)
+            for key in values:
+                self.shown[key] = entry[key], number_in(entry[key])
 
     def is_watched(self, loose: Mapping[Any, Entry], tensor: Tensor) -> bool:
         """Whether someone else holds the entry, or one of its counts, and may read it unnoticed."""
@@ -117,8 +135,9 @@ class Clocks:
 
     def describes(self, entry: Entry) -> bool:
         """Whether `entry` is this state still, perhaps in a new dict or on another device."""
-        pairs = ((v, self.entry.get(key)) for key, v in entry.items() if isinstance(v, Tensor))
-        return entry is self.entry or any(_is_same(new, old) for new, old in pairs)
+        return entry is self.entry or any(
+            _is_same(v, self.entry.get(key)) for key, v in entry.items() if isinstance(v, Tensor)
+        )
 
     def assign(self, values: Mapping[str, float]) -> None:
         """To every cell."""
@@ -170,7 +189,9 @@ class Clocks:
         """A scalar that was assigned or changed in place since `attach` sets every cell."""
         for key, (held, shown) in self.shown.items():
             value = self.entry.get(key, held)
-            if (number := number_in(value)) != shown or not _is_same(value, held):
+            if (number := number_in(value)) == shown and value is held:
+                continue
+            if number != shown or not _is_same(value, held):
                 self.assign({key: number})
                 if resting := self.resting and self.resting[1]:
                     if key in self.scalars:  # It has none if no resting cell has taken a step.

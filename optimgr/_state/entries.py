@@ -96,7 +96,7 @@ def is_opaque(entry: Entry, shape: torch.Size, rule: Rule) -> bool:
 
 def conforming(value: Tensor, layout: Layout) -> Tensor:
     """`value`, or a copy if that is needed for it to lie as `layout` says."""
-    return value if layout.fits(value) and has_memory(value) else relaid(value, layout)
+    return value if layout.holds(value) else relaid(value, layout)
 
 
 def is_small(value: Any) -> bool:

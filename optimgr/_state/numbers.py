@@ -14,7 +14,7 @@ _known = WeakTensorKeyDictionary()  # A version, and the number that goes with i
 
 
 def number_in(held: Any) -> float:
-    if not _is_on_device(held):
+    if not isinstance(held, Tensor) or held.is_cpu:
         return float(held)
     version, number = _known.get(held, (0, 0))
     if not version or version != version_of(held):

@@ -238,11 +238,14 @@ class StateStore:
             self.put(slot, state)
         return self.loose.get(self.table.tensors[slot], {})
 
+    # These three open clocks for `set_clocks` to take back. They may be the store's own, which are
+    # attached to the entry, and have to be `reopened` before anything is added.
+
     def open_unfrozen(self, slot: int, frozen: Tensor) -> Clocks | None:
-        """One clock for all that is not `frozen`, for `set_clocks` to take back, if one will do."""
+        """One clock for all that is not `frozen`, if one will do."""
         held = self._held(slot)
         if held and held.resting and held.resting[0] is frozen:
-            return held.reopened()
+            return held
         if held and held.uneven_outside is frozen:
             return None
         before = held or Clocks.of(self.entry(slot), self.table.tensors[slot], self.table.rule)
@@ -253,7 +256,9 @@ class StateStore:
     def open_columns(self, slot: int, depth: int = 0) -> Clocks | None:
         """Clocks of one row for all, at least `depth` deep within it, if they will do."""
         held, tensor = self._held(slot), self.table.tensors[slot]
-        if tensor.shape[1:].numel() < _LONG_ROW or (held and (held.resting or held.rows_differ)):
+        if held and held.rows and depth <= held.ticks.ndim:
+            return held
+        if (held and (held.resting or held.rows_differ)) or tensor.shape[1:].numel() < _LONG_ROW:
             return None
         if held is None:
             before = Clocks.of(self.loosened(slot), tensor, self.table.rule) if depth else None
@@ -261,19 +266,18 @@ class StateStore:
             held.rows_differ = True
         return before and attrs.evolve(before.deepened(tensor.shape[1:], depth), rows=len(tensor))
 
-    def open_cells(self, slot: int, depth: int, *, to_add: bool = True) -> tuple[Entry, Clocks]:
-        """The live entry, and clocks at least `depth` deep, for `set_clocks` to take back.
-
-        Unless grids are `to_add`, they may be the store's own, which are attached to the entry.
-        """
+    def open_cells(self, slot: int, depth: int) -> Clocks:
+        """Clocks at least `depth` deep."""
+        if (before := self.clocks(slot)) and depth <= before.ticks.ndim:
+            return before
         tensor, entry = self.table.tensors[slot], self.loosened(slot)
-        before = self.clocks(slot) or Clocks.of(entry, tensor, self.table.rule)
-        if depth <= before.ticks.ndim:
-            return entry, before.reopened() if to_add else before
+        before = before or Clocks.of(entry, tensor, self.table.rule)
+        if not depth:
+            return before
         clocks = before.deepened(tensor.shape, depth)
         for large in filter(is_one_stretch, (tensor, clocks.ticks, *tensors_in(entry))):
             move_to_huge_pages(large)
-        return entry, clocks
+        return clocks
 
     @torch.no_grad()
     def restart_cells(self, slot: int, region: Region, clocks: Clocks, is_oldest: bool) -> None:

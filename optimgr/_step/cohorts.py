@@ -47,7 +47,7 @@ def plan(table: ParamTable, store: StateStore, slot: int, pieces: list[Piece]) -
     if rule.stock:
         options.check_usable(record, table.optimizer.defaults)
     group, depth = record.options, max(piece.region.depth for piece in pieces)
-    live, clocks = store.open_cells(slot, depth)
+    live, clocks = store.loosened(slot), store.open_cells(slot, depth).reopened()
     for held in tensors_in(live):
         require_memory(held, lambda _: f"the state of {table.describe(tensor)}")
     entry = {key: v.to_dense() if isinstance(v, Tensor) else v for key, v in live.items()}

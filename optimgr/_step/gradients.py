@@ -91,18 +91,24 @@ def clear(table: ParamTable, set_to_none: bool, only: Only) -> None:
 
 def sort_out(table: ParamTable, store: StateStore, found: Found) -> tuple[list[int], list[int]]:
     """The positions of those that need a region step, and of those with a stock sparse step."""
-    regional, sparse = list[int](), list[int]()
-    flags = table.columns.regional[found.slots].tolist()
+    regional: list[int] = []
+    sparse: list[int] = []
+    by_group: dict[int, list[int]] = {}  # Where its sparse gradients go.
+    columns = table.columns
     for i, (slot, grad) in enumerate(zip(found.slots.tolist(), found.grads, strict=True)):
-        if type(grad) is RegionGradient or (flags[i] and _has_regions(table, store, slot, grad)):
+        is_flagged = columns.regional.item(slot)
+        if type(grad) is RegionGradient or (is_flagged and _has_regions(table, store, slot, grad)):
             regional.append(i)
         elif grad.is_sparse:
-            (sparse if table.rule.steps_sparse(table.options_of(slot)) else regional).append(i)
+            if (key := columns.group.item(slot)) not in by_group:
+                is_torchs = table.rule.steps_sparse(table.options_of(slot))
+                by_group[key] = sparse if is_torchs else regional
+            by_group[key].append(i)
     return regional, sparse
 
 
 def _has_regions(table: ParamTable, store: StateStore, slot: int, grad: Tensor) -> bool:
-    return _is_partial(table, slot, grad) or slot in table.frozen_cells or store.has_clocks(slot)
+    return slot in table.frozen_cells or _is_partial(table, slot, grad) or store.has_clocks(slot)
 
 
 def check(table: ParamTable, found: Found) -> None:

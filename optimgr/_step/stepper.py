@@ -210,22 +210,21 @@ class Stepper:
         kernels, slots = Launches(self._store, reading, overflow), found.slots.tolist()
         for i in regional:
             slot, grad = slots[i], found.grads[i]
-            if not (lane := kernels.lane_for(slot)):
+            if not (route := kernels.route(slot)):
                 if overflow:
                     overflow.rule_out()
                 with torch.no_grad():
                     if pieces := touching.as_pieces(table, slot, grad):
                         steps.append(cohorts.plan(table, self._store, slot, pieces))
             elif given := touching.as_given(table, slot, grad):
-                kernels.add(lane, slot, given, as_stock=False)
+                kernels.add(route, slot, given, as_stock=False)
         if regional:  # Also if nothing is touched, so that the optimizer's own code is not alone.
             steps.append(partial(table.mark_regional, [slots[i] for i in regional]))
         for i in sparse:
-            slot, tensor = slots[i], found.tensors[i]
-            fit = table.rule.has_sparse_kernel(table.options_of(slot), tensor.dtype)
-            lane = kernels.lane_for(slot) if fit else None
-            if lane and (given := touching.as_stock(table, tensor, found.grads[i])):
-                kernels.add(lane, slot, given, as_stock=True)
+            if not ((route := kernels.route(slots[i])) and route.takes_sparse):
+                continue
+            if given := touching.as_stock(table, found.tensors[i], found.grads[i]):
+                kernels.add(route, slots[i], given, as_stock=True)
                 planned.append(i)
         return [*kernels.plan(), *steps], planned
 

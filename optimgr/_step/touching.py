@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from optimgr._errors import ConflictError
-from optimgr._kernels.layout import require_memory
+from optimgr._kernels.layout import is_one_stretch, require_memory
 from optimgr._kernels.tables import Ranges, Rows
 from optimgr._native.tensors import sparse_entries
 from optimgr._regions import (
+    Cells,
     Masked,
     Piece,
     Region,
@@ -34,6 +35,8 @@ from optimgr._table import ParamTable
 from optimgr._verbs.regions import check_supported
 
 _WHOLE: Sequence[Ranges] = ((),)
+_Where = tuple[int, Rows | None, Sequence[Ranges], Sequence[Tensor]]  # As a `Given` begins.
+_EVERYWHERE: _Where = 0, None, _WHOLE, ()
 
 
 class Given(NamedTuple):
@@ -87,26 +90,33 @@ def as_given(table: ParamTable, slot: int, grad: Tensor) -> Given | None:
     if not all(limits) or (frozen is not None and not frozen.ndim):
         return None
     # Where regions meet, the host would have to ask a device how many cells they share.
-    if len(limits) > is_dense(grad) and not tensor.is_cpu:
+    if not tensor.is_cpu and len(limits) > is_dense(grad):
         allowed, limits = _as_mask(limits, tensor), []
     elif limits and any(isinstance(region, Masked) for region in limits[-1]):
-        allowed = _as_mask([limits.pop()], tensor)
+        allowed = as_mask(limits.pop(), tensor.shape, tensor.device)
+    dense = None
     if isinstance(grad, RegionGradient):
-        pieces = grad.terms
+        pieces = reduce(within, limits, pieces_of(grad)) if limits else grad.terms
     elif grad.is_sparse:
         if limits or grad.sparse_dim() > 1:  # A kernel checks only what reaches it as given.
             check_index(table, tensor, grad)
-        pieces = [sparse_piece(grad)] if grad.sparse_dim() else pieces_of(grad)
-    else:
-        regions: list[Region] = limits.pop() if limits else [Window.whole(tensor.shape)]
-        pieces = [Piece(region, grad) for region in regions]
-        if not limits:
-            dense = grad if grad.layout is torch.strided else grad.detach().to_dense()
-            return _of(table, tensor, pieces, dense, allowed, frozen)
-        limits.append(regions)
-    if limits:
+        is_plain = grad.sparse_dim() and not limits
+        pieces = [sparse_piece(grad)] if is_plain else reduce(within, limits, pieces_of(grad))
+    elif len(limits) > 1:
         pieces = reduce(within, limits, pieces_of(grad))
-    return _of(table, tensor, pieces, None, allowed, frozen)
+    else:
+        dense = _raw(grad if grad.layout is torch.strided else grad.detach().to_dense(), tensor)
+        pieces = [Piece(region, grad) for region in limits[0]] if limits else []
+    where = _where(tensor, pieces, dense is None) if limits or dense is None else _EVERYWHERE
+    if where is None:
+        return None
+    depth, index, windows, values = where
+    if allowed is not None:
+        depth = max(depth, allowed.ndim)
+    if frozen is not None:
+        depth, frozen = max(depth, frozen.ndim), frozen.contiguous()
+    check_supported(table, tensor, depth)
+    return Given(depth, index, windows, values, dense, allowed, frozen)
 
 
 def as_stock(table: ParamTable, tensor: Tensor, grad: Tensor) -> Given | None:
@@ -117,7 +127,7 @@ def as_stock(table: ParamTable, tensor: Tensor, grad: Tensor) -> Given | None:
     if depth > 1:
         check_index(table, tensor, grad)
         indices = sparse_piece(grad).region.cells(depth, grad.device).flat
-    return Given(depth, Rows(indices.contiguous(), depth), (), (values,))
+    return Given(depth, Rows(indices.contiguous(), depth), (), (_raw(values, tensor),))
 
 
 def check_gradient(table: ParamTable, tensor: Tensor, grad: Tensor) -> None:
@@ -156,28 +166,30 @@ def _as_mask(limits: list[list[Region]], tensor: Tensor) -> Tensor:
     return reduce(torch.logical_and, (deepened(mask, tensor.shape, depth) for mask in masks))
 
 
-def _of(
-    table: ParamTable,
-    tensor: Tensor,
-    pieces: list[Piece],
-    dense: Tensor | None,
-    allowed: Tensor | None,
-    frozen: Tensor | None,
-) -> Given | None:
-    """The values of `pieces` count only without `dense`."""
+def _where(tensor: Tensor, pieces: list[Piece], with_values: bool) -> _Where | None:
+    if len(pieces) == 1 and isinstance(cells := pieces[0].region, Cells):  # One look-up.
+        flat, depth = cells.cells(cells.depth, tensor.device).flat.contiguous(), cells.depth
+        values = [_raw(pieces[0].values, tensor)] if with_values else []
+        return (depth, Rows(flat, depth), (), values) if flat.numel() else None
     if not (pieces := [piece for piece in pieces if not piece.region.is_empty]):
         return None
     depths = [piece.region.depth for piece in pieces]
     if len(pieces) > 1 and not min(depths):  # All is touched, so no clocks need differ.
-        whole = Piece(Window.whole(tensor.shape), tensor)
-        pieces, depths = merged(pieces) if dense is None else [whole], [0]
-    cut, values = max(depths), [piece.values for piece in pieces] if dense is None else []
-    depth = max([cut, *(mask.ndim for mask in (allowed, frozen) if mask is not None)])
-    check_supported(table, tensor, depth)
-    if len(windows := [r.ranges[:cut] for r, _ in pieces if isinstance(r, Window)]) == len(pieces):
-        return Given(depth, None, tuple(windows), values, dense, allowed, frozen)
-    listed = [region.cells(cut, tensor.device) for region, _ in pieces]
-    if len(values) > 1:
-        values = [torch.cat([each.reshape(-1) for each in values])]
-    index = Rows(joined([cells.flat for cells in listed]).contiguous(), cut)
-    return Given(depth, index, (), values, dense, allowed, frozen)
+        if not with_values:
+            return _EVERYWHERE
+        pieces, depths = merged(pieces), [0]
+    depth, values = max(depths), [piece.values for piece in pieces] if with_values else []
+    windows = [region.ranges[:depth] for region, _ in pieces if isinstance(region, Window)]
+    if len(windows) == len(pieces):
+        return depth, None, tuple(windows), [_raw(each, tensor) for each in values]
+    flat = joined([region.cells(depth, tensor.device).flat for region, _ in pieces]).contiguous()
+    values = [_raw(joined([each.reshape(-1) for each in values]), tensor)] if values else []
+    return depth, Rows(flat, depth), (), values
+
+
+def _raw(values: Tensor, tensor: Tensor) -> Tensor:
+    """The values in one stretch of memory, on the tensor's device and in its dtype."""
+    if is_one_stretch(values) and values.dtype is tensor.dtype and values.device == tensor.device:
+        return values
+    raw = torch.empty(values.shape, dtype=tensor.dtype, device=tensor.device)
+    return raw.copy_(values.detach())

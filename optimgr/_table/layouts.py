@@ -9,7 +9,7 @@ from torch import Tensor
 
 from optimgr._arena.ledger import Blocks, Chunks, pitch_of
 from optimgr._columns import Columns, Ints, collector_paused, column
-from optimgr._kernels.layout import WIDTH, Facts, Layout, has_memory, is_lazy_view, signature
+from optimgr._kernels.layout import WIDTH, Facts, Layout, is_lazy_view, signature
 from optimgr._kernels.tables import Lane
 
 
@@ -73,8 +73,8 @@ class Layouts(Columns):
         return addresses
 
 
-def _address(tensor: object, layout: Layout) -> int:
-    if not (isinstance(tensor, Tensor) and layout.fits(tensor) and has_memory(tensor)):
+def _address(tensor: Tensor, layout: Layout) -> int:
+    if not layout.holds(tensor):
         return -1
     return 0 if layout.strides is None else tensor.data_ptr()
 

@@ -11,7 +11,7 @@ from optimgr._columns import Ints
 from optimgr._edit import Edit
 from optimgr._errors import ConflictError, InvalidValueError, OptimgrError, check_choice
 from optimgr._kernels.layout import is_raw, require_memory
-from optimgr._regions import Index, Region, columns_of, deepened, region_of
+from optimgr._regions import Index, Masked, Region, columns_of, deepened, region_of
 from optimgr._state import conform
 from optimgr._table import ParamTable, check_initialised
 from optimgr._verbs import targets
@@ -22,8 +22,10 @@ STATE_CHOICES = ("keep", "drop", "offload")
 def _named(edit: Edit, slots: Ints, index: Index, eager: bool = False) -> dict[int, Region]:
     table = edit.table
     conform(edit.store, slots, tensors := table.tensors_at(slots), values=False)
-    pairs = zip(slots.tolist(), tensors, strict=True)
-    return {slot: _region(table, tensor, index, eager) for slot, tensor in pairs}
+    found, region = dict[int, Region](), None
+    for slot, tensor in zip(slots.tolist(), tensors, strict=True):
+        found[slot] = region = _region(table, tensor, index, eager, region)
+    return found
 
 
 def restrict(edit: Edit, target: Any, index: Index) -> None:
@@ -71,8 +73,8 @@ def reset_state(edit: Edit, slots: Ints, index: Index) -> None:
             clocks = store.open_columns(slot, region.depth)
         if region is None or clocks is None:
             region = _region(table, tensor, index)
-        if all(region.extent) and (entry := store.peek(slot)):
-            entry, clocks = (entry, clocks) if clocks else store.open_cells(slot, region.depth)
+        if all(region.extent) and store.peek(slot):
+            entry, clocks = store.loosened(slot), clocks or store.open_cells(slot, region.depth)
             held = {key: value for key, value in entry.items() if isinstance(value, Tensor)}
             for value in held.values():
                 require_memory(value)
@@ -110,11 +112,18 @@ def blaming(table: ParamTable, tensor: Tensor) -> Iterator[None]:
         raise type(error)(f"Cannot index {table.describe(tensor)}: {error}") from None
 
 
-def _region(table: ParamTable, tensor: Tensor, index: Index, eager: bool = False) -> Region:
+def _region(
+    table: ParamTable, tensor: Tensor, index: Index, eager: bool = False, last: Region | None = None
+) -> Region:
+    """`last` is what the same index picked of another tensor. They share one copy of a mask."""
     if table.lazy:
         check_initialised(table, tensor)
-    with blaming(table, tensor):
-        region = region_of(index, tensor.shape, tensor.device, eager)
+    grid = last.grid if isinstance(last, Masked) and isinstance(index, Tensor) else None
+    if grid is not None and (grid.shape, grid.device) == (tensor.shape[: grid.ndim], tensor.device):
+        region: Region = Masked(tensor.shape, grid)
+    else:
+        with blaming(table, tensor):
+            region = region_of(index, tensor.shape, tensor.device, eager)
     check_supported(table, tensor, region.depth)
     return region
 

@@ -11,6 +11,8 @@ from optimgr._kernels.tables import Lane
 from optimgr._optimizers import known
 from tests.operations.support import threads
 
+MANY = reference._MANY_ROWS  # Fewer go through torch in any case.
+
 
 @pytest.fixture(params=[torch.bfloat16, torch.float32, torch.float64], ids=str)
 def dtype(request):
@@ -19,8 +21,8 @@ def dtype(request):
     return request.param
 
 
-@pytest.mark.parametrize("cell", [(), (1,), (3, 5), (200,)])
-@pytest.mark.parametrize("count", [1, 17, 3000])
+@pytest.mark.parametrize("cell", [(), (1,), (3, 5), (16,), (200,)])
+@pytest.mark.parametrize("count", [1, MANY, 2 * MANY + 17])
 def test_gathering_equals_indexing(dtype, cell, count):
     generator = torch.Generator().manual_seed(0)
     table = torch.randn(50, *cell, dtype=dtype, generator=generator)[7:]
@@ -48,13 +50,13 @@ def test_repeated_rows_are_summed_in_order_and_rounded_once(dtype, limit, count)
 
 
 def test_views_that_raw_memory_would_misread_go_through_torch(dtype):
-    table, picked = torch.randn(6, 4, dtype=dtype), torch.tensor([3, 0, 3, 1, 2, 2])
+    table, picked = torch.randn(6, 4, dtype=dtype), torch.tensor([3, 0, 3, 1, 2]).repeat(MANY)
     for view in table.t(), table[:1].expand(6, 4), torch._neg_view(table):
         assert torch.equal(reference.gathered(view, picked[::2]), view[picked[::2]])
         assert torch.equal(reference.gathered(view, picked), view[picked])
 
 
 def test_a_tracer_sees_the_gathering(dtype):
-    table, picked = torch.randn(6, 4, dtype=dtype), torch.tensor([3, 0])
+    table, picked = torch.randn(6, 4, dtype=dtype), torch.tensor([3, 0]).repeat(MANY)
     traced = make_fx(lambda table, picked: reference.gathered(table, picked))(table, picked)
     assert torch.equal(traced(table, picked + 1), table[picked + 1])

@@ -135,6 +135,36 @@ def test_restrictions_add_up_and_last_one_step(backend):
         oracle.check(manager, p)
 
 
+@pytest.mark.parametrize("verb", ["restrict", "freeze"])
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_one_mask_serves_many_tensors_whatever_becomes_of_it_or_of_them(backend, verb):
+    cls, options = OPTIMIZERS["AdamW"]
+    params = make_params((5, 4, 2), (5,), (5, 3), dtype=torch.float64)
+    manager = OptimizerManager(cls(params, **options), backend=backend)
+    oracles = [Elementwise(p, cls, options) for p in params]
+    mask = torch.tensor([True, False, True, True, False])
+    touched = [oracle.mask(mask if verb == "restrict" else ~mask) for oracle in oracles]
+    getattr(manager, verb)(params, index=mask)
+    mask.fill_(False)
+    getattr(manager, "restrict" if verb == "restrict" else "thaw")(params[1], index=[1, 2])
+    touched[1][1:3] = True
+    manager.prune(params[2], keep := torch.tensor([4, 0, 1]))
+    oracles[2].prune(keep)
+    touched[2] = touched[2][keep]
+    sum(p.square().sum() for p in params).backward()
+    manager.step()
+    for p, oracle, expected in zip(params, oracles, touched, strict=True):
+        oracle.step(p.grad, expected)
+        oracle.check(manager, p)
+
+
+def test_one_mask_is_checked_against_each_tensor():
+    params = make_params((5, 2), (4, 2))
+    manager = OptimizerManager(optim.SGD(params, lr=1))
+    with pytest.raises(IndexError, match=r"mask has shape \(5,\).*\(4,\)"):
+        manager.restrict(params, torch.ones(5, dtype=torch.bool))
+
+
 def test_zero_grad_ends_a_restriction_and_one_narrows_a_part():
     manager, p, oracle = build("Adam")
     manager.restrict(p, 0)

@@ -19,7 +19,6 @@ from optimgr._native.compiler import compiled_for
 from optimgr._optimizers.rule import Rule
 
 _ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0), torch.bfloat16: np.uint16(0)}
-_RESULTS = "count", "scalar0", "scalar1"
 _NONE = np.zeros(0, np.int64)
 
 
@@ -86,7 +85,7 @@ class NumbaBackend:
             tables = jobs.records, order, starts, jobs.windows, oldest
             desks = _desks.take(team[1], len(options))
             kernel(*tables, options, _ZEROS[lane.dtype], desks, team)
-            return list(zip(*(jobs.records[name].tolist() for name in _RESULTS), strict=True))
+            return jobs.reached()
 
         return launch
 

@@ -5,13 +5,14 @@ import math
 import struct
 from collections.abc import Sequence
 from operator import attrgetter, mul
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from optimgr._kernels.cpu.loops import KEPT_BYTES, TABLE_BYTES
-from optimgr._kernels.tables import Touch, cell_sizes
+from optimgr._kernels.tables import Ranges, Reached, Rows, Touch, cell_sizes
 
 T = TypeVar("T")
 
@@ -30,22 +31,38 @@ DESK_BYTES = FACTORS + KEPT_BYTES * _COLUMNS
 # A count and a stride follow for each dimension along which lines repeat.
 WINDOW_FIELDS = 4
 
-_FIELDS = [
-    "group total unit values plane0 plane1 plane2 dense",  # `unit` numbers make a cell.
-    "repeats",  # So many stretches of `total` numbers have the same clocks.
+# A record is joined from these sections, so that what a touch lacks costs it nothing.
+_SECTIONS = [
+    # `unit` numbers make a cell, and `row` belong to each entry of the index. `repeats` stretches
+    # of `total` numbers have the same clocks.
+    "total unit row repeats shift bucket slab parts buckets",
+    "group values dense most_ticks first_bucket first_slab",
+    "index entries listed first_entry windows first_window window_fields slabs skipped",
+    "plane0 plane1 plane2",
     "allowed allowed_repeat frozen frozen_repeat",
     "ticks grid0 grid1 new_ticks new_grid0 new_grid1",  # Where clocks are read, and written.
-    "most_ticks wide fresh",
-    "index entries listed row first_entry",  # `row` numbers belong to each entry of the index.
-    "windows first_window window_fields",
-    "shift bucket slab parts buckets first_bucket first_slab slabs skipped",
-    "count",  # With the scalars: the one clock of a job without `ticks`, and the result.
+    "wide fresh count",  # With the scalars: the one clock of a job without `ticks`, and the result.
 ]
-_NAMES = " ".join(_FIELDS).split()
+_NAMES = " ".join(_SECTIONS).split()
 JOB = np.dtype([*((name, "i8") for name in _NAMES), ("scalar0", "f8"), ("scalar1", "f8")])
-_pack = struct.Struct(f"{len(_NAMES)}q2d").pack
-_NO_CLOCKS = (0,) * 6
+_words = [struct.Struct(f"{count}q").pack for count in range(10)]
+_clock, _RESULT = struct.Struct("3q2d").pack, struct.Struct(f"{JOB.itemsize - 24}xq2d")
+_NO_PLANES, _NO_MASKS, _NO_GRIDS = bytes(8 * 3), bytes(8 * 4), bytes(8 * 6)
 _START, _STEP = attrgetter("start"), attrgetter("step")
+
+
+class _Cut(NamedTuple):
+    """How tensors of one shape are cut. A bucket is one slab, unless a row alone takes several."""
+
+    section: bytes
+    sizes: tuple[int, ...]
+    unit: int
+    row: int
+    repeats: int
+    bucket: int
+    slab: int
+    parts: int
+    buckets: int
 
 
 class Jobs:
@@ -54,71 +71,63 @@ class Jobs:
     def __init__(self, touches: Sequence[Touch], counts_steps: bool, threads: int) -> None:
         self.entries = self.buckets = self.slabs = self.work = 0
         self._most_ticks = 2**31 - 1 if counts_steps else 1
-        self._threads, self._windows = threads, list[int]()
+        self._threads = threads
+        self._windows: list[int] = []
+        self._sections: list[bytes] = []
         self._kept: list[object] = [touches]
-        self.records = np.frombuffer(bytearray().join(map(self._record, touches)), JOB)
+        for touch in touches:
+            self._add(touch)
+        self._bytes = bytearray().join(self._sections)
+        self.records = np.frombuffer(self._bytes, JOB)
         self.windows = np.array(self._windows, np.int64)
 
-    def _record(self, touch: Touch) -> bytes:
-        tensor, index, depth = touch.tensor, touch.index, touch.depth
-        shape, repeats, most = tensor.shape, 1, SLAB
-        sizes = cell_sizes(shape, tensor.is_complex())
-        if touch.by_column:
-            sizes, depth, repeats = sizes[1:], depth - 1, shape[0]
-            most = min(max(sizes[0] // self._threads, _COLUMNS // 8), _COLUMNS)
-            self.work += sizes[0] * (repeats - 1)
-        total, unit, row = sizes[0], sizes[depth], sizes[depth if index is None else index.depth]
-        shift, bucket, slab, parts = _cuts(unit, row, most)
-        buckets = 0 if index is None else -(-total // bucket)
-        if index is None:
-            listed, (*windows, low, high) = (0, 0, 0, row, 0), self._list(touch, sizes)
-            skipped = low // bucket * parts + low % bucket // slab
-            slabs = (high - 1) // bucket * parts + (high - 1) % bucket // slab + 1 - skipped
-        else:
-            flat, values = index.flat, touch.values
-            if row > unit > SLAB:  # A slab must not reach into two such cells.
-                # Clamped, or a row far out of range could overflow into range.
-                cells = index._replace(flat=flat.clamp(-1, total // row)).deepened(shape, depth)
-                return self._record(self._keep(touch._replace(index=cells)))
-            count, address = flat.numel(), values[0].data_ptr() if values else 0
-            listed, windows = (flat.data_ptr(), count, address, row, self.entries), [0, 0, 0]
-            skipped, slabs = 0, buckets * parts
-            self.entries, self.work = self.entries + count, self.work + count * max(row, 32)
-        planes = [0 if plane is None else plane.data_ptr() for plane in touch.planes]
-        record = _pack(
-            *(touch.group, total, unit, tensor.data_ptr(), *planes, *[0] * (3 - len(planes))),
-            0 if touch.dense is None else touch.dense.data_ptr(),
-            repeats,
-            *_mask(touch.allowed, sizes, unit),
-            *_mask(touch.frozen, sizes, unit),
-            *(self._clocks(touch.grids, unit) if touch.grids else _NO_CLOCKS),
-            *(self._most_ticks, touch.clock.wide, touch.clock.fresh, *listed, *windows),
-            *(shift, bucket, slab, parts, buckets, self.buckets, self.slabs, slabs, skipped),
-            *(touch.clock.count, *touch.clock.scalars, 0.0, 0.0)[:3],
+    def reached(self) -> list[Reached]:
+        """After the launch."""
+        return list(_RESULT.iter_unpack(self._bytes))
+
+    def _add(self, touch: Touch) -> None:
+        tensor, index, depth, clock = touch.tensor, touch.index, touch.depth, touch.clock
+        crew = touch.by_column and self._threads
+        cut = _cut(tensor.shape, tensor.is_complex(), depth, index and index.depth, crew)
+        if index and cut.row > cut.unit > SLAB:  # A slab must not reach into two such cells.
+            # Clamped, or a row far out of range could overflow into range.
+            rows = Rows(index.flat.clamp(-1, cut.sizes[0] // cut.row), index.depth)
+            return self._add(self._keep(touch._replace(index=rows.deepened(tensor.shape, depth))))
+        memory = tensor.data_ptr(), 0 if touch.dense is None else touch.dense.data_ptr()
+        self._sections += (
+            cut.section,
+            _words[6](touch.group, *memory, self._most_ticks, self.buckets, self.slabs),
+            self._index(index.flat, touch.values, cut) if index else self._list(touch, cut),
+            _addresses(*touch.planes) if touch.planes else _NO_PLANES,
+            _NO_MASKS if touch.allowed is touch.frozen is None else _masks(touch, cut),
+            self._grids(touch.grids, cut) if touch.grids else _NO_GRIDS,
+            _clock(clock.wide, clock.fresh, clock.count, *(*clock.scalars, 0.0, 0.0)[:2]),
         )
-        self.buckets, self.slabs = self.buckets + buckets + 2, self.slabs + slabs
-        return record
+        self.buckets += cut.buckets + 2
+        return None
 
-    def _clocks(self, grids: Sequence[Tensor], unit: int) -> list[int]:
+    def _grids(self, grids: Sequence[Tensor], cut: _Cut) -> bytes:
         """Several threads step a cell that is larger than a slab, so they read a copy."""
-        old = self._keep([grid.clone() for grid in grids]) if unit > SLAB else grids
-        none = [0] * (3 - len(grids))
-        return [*map(Tensor.data_ptr, old), *none, *map(Tensor.data_ptr, grids), *none]
+        old = new = _addresses(*grids)
+        if cut.unit > SLAB:
+            old = _addresses(*self._keep([grid.clone() for grid in grids]))
+        return old + new
 
-    def _list(self, touch: Touch, sizes: Sequence[int]) -> tuple[int, ...]:
-        """The fields for its windows, and the offsets between which they all lie."""
-        count, depth = len(touch.windows), len(touch.windows[0])
-        sizes, strides = tuple(sizes[: depth + 1]), sizes[1:]
-        forms = [_lines(sizes, *map(len, each), *map(_STEP, each)) for each in touch.windows]
-        first, fields, low, high = len(self._windows), max(map(len, forms)), sizes[0], 0
-        addresses = map(Tensor.data_ptr, touch.values) if touch.values else [0] * count
-        for address, ranges, form in zip(addresses, touch.windows, forms, strict=True):
-            span, work, length, *repeats = form
-            corner = sum(map(mul, map(_START, ranges), strides))
-            padding = [1, sizes[0]] * ((fields - len(form)) // 2)
-            self._windows += address, corner, corner + span, length, *padding, *repeats
-            self.work, low, high = self.work + work, min(low, corner), max(high, corner + span)
-        return count, first, fields + 1, low, high
+    def _index(self, flat: Tensor, values: Sequence[Tensor], cut: _Cut) -> bytes:
+        count, first, slabs = flat.numel(), self.entries, cut.buckets * cut.parts
+        self.entries, self.slabs = first + count, self.slabs + slabs
+        self.work += count * max(cut.row, 32)
+        listed = values[0].data_ptr() if values else 0
+        return _words[9](flat.data_ptr(), count, listed, first, 0, 0, 0, slabs, 0)
+
+    def _list(self, touch: Touch, cut: _Cut) -> bytes:
+        count, first = len(touch.windows), len(self._windows)
+        words, work, slabs, skipped = (_windows if count > 1 else _lone_window)(cut, *touch.windows)
+        self._windows += words
+        if touch.values:
+            self._windows[first :: len(words) // count] = map(Tensor.data_ptr, touch.values)
+        self.work, self.slabs = self.work + work, self.slabs + slabs
+        return _words[9](0, 0, 0, 0, count, first, len(words) // count, slabs, skipped)
 
     def _keep(self, item: T) -> T:
         self._kept.append(item)
@@ -126,15 +135,55 @@ class Jobs:
 
 
 @functools.lru_cache(1024)
-def _cuts(unit: int, row: int, most: int) -> tuple[int, ...]:
-    """A bucket has `2 ** shift` rows. It is one slab, unless a row alone takes several."""
-    shift = max(most // row, 1).bit_length() - 1
+def _cut(shape: torch.Size, is_complex: bool, depth: int, listed: int | None, crew: int) -> _Cut:
+    """For cells of `depth`, and any index of depth `listed`. A `crew` shares out columns."""
+    sizes, repeats, most = cell_sizes(shape, is_complex), 1, SLAB
+    if crew:
+        sizes, depth, repeats = sizes[1:], depth - 1, shape[0]
+        most = min(max(sizes[0] // crew, _COLUMNS // 8), _COLUMNS)
+    total, unit, row = sizes[0], sizes[depth], sizes[depth if listed is None else listed]
+    shift = max(most // row, 1).bit_length() - 1  # A bucket has `2 ** shift` rows.
     slab = min(bucket := row << shift, SLAB // unit * unit or SLAB)
-    return shift, bucket, slab, -(-bucket // slab)
+    cuts = bucket, slab, -(-bucket // slab), 0 if listed is None else -(-total // bucket)
+    section = _words[9](total, unit, row, repeats, shift, *cuts)
+    return _Cut(section, sizes, unit, row, repeats, *cuts)
 
 
-def _mask(grid: Tensor | None, sizes: Sequence[int], unit: int) -> tuple[int, int]:
-    return (0, 1) if grid is None else (grid.data_ptr(), sizes[grid.ndim] // unit)
+def _windows(cut: _Cut, *windows: Ranges) -> tuple[list[int], int, int, int]:
+    """Their fields without addresses, their work, how many slabs they span, and the first."""
+    sizes, strides = cut.sizes[: len(windows[0]) + 1], cut.sizes[1:]
+    forms = [_lines(sizes, *map(len, each), *map(_STEP, each)) for each in windows]
+    words, fields, work, low, high = list[int](), max(map(len, forms)), 0, sizes[0], 0
+    for ranges, form in zip(windows, forms, strict=True):
+        span, size, length, *repeats = form
+        corner = sum(map(mul, map(_START, ranges), strides))
+        padding = [1, sizes[0]] * ((fields - len(form)) // 2)
+        words += 0, corner, corner + span, length, *padding, *repeats
+        work, low, high = work + size, min(low, corner), max(high, corner + span)
+    first, last = (
+        at // cut.bucket * cut.parts + at % cut.bucket // cut.slab for at in (low, high - 1)
+    )
+    return words, work * cut.repeats, last + 1 - first, first
+
+
+_lone_window = functools.lru_cache(1024)(_windows)  # Mostly all of a tensor, step after step.
+
+
+def _addresses(*tensors: Tensor | None) -> bytes:
+    """Of three at most."""
+    a, b, c, *_ = *tensors, None, None, None
+    return _words[3](
+        0 if a is None else a.data_ptr(),
+        0 if b is None else b.data_ptr(),
+        0 if c is None else c.data_ptr(),
+    )
+
+
+def _masks(touch: Touch, cut: _Cut) -> bytes:
+    fields: list[int] = []
+    for grid in touch.allowed, touch.frozen:
+        fields += (0, 0) if grid is None else (grid.data_ptr(), cut.sizes[grid.ndim] // cut.unit)
+    return _words[4](*fields)
 
 
 @functools.lru_cache(1024)

@@ -5,7 +5,7 @@ bfloat16. `ages` is the address of a thread's table of factors by age, and a num
 that no other group or launch has.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,7 @@ from optimgr._kernels.cpu.vectors import (
 WIDTH = 8  # Numbers in a vector.
 _AGES, _ENTRY = 4096, 32  # An entry has a tag, and three factors at most.
 TABLE_BYTES = _AGES * _ENTRY
+_GROUP = 4 * WIDTH  # Cells that are skipped together. Fewer would make that hard to predict.
 _KEPT = 4  # Numbers for each cell: three factors at most, and whether it is new.
 KEPT_BYTES = 8 * _KEPT
 _LARGEST = 2**32 - 1  # Of the ages that a tag tells apart. No cell's own count reaches it.
@@ -205,7 +206,7 @@ def update_cells(
     """Step narrow cells under a mask, a vector of them at a time, and return the highest age.
 
     `cells` has the number of the first, how many, the address of a flag for each, and that of room
-    for their factors. These are worked out a vector ahead, so that no update waits for them.
+    for their factors. These are worked out a group ahead, so that no update waits for them.
     """
     step, (grad, summed), (start, count, flags, room) = _Step(code, o, zero, ages), gradient, cells
     addresses = job.values, job.plane0, job.plane1, job.plane2
@@ -215,11 +216,10 @@ def update_cells(
     oldest, has_late = code.variable(places * 0), any(p.starts_late for p in step.rule.planes)
 
     # The bits of a cell's number that say where its factors are kept. Repeats need them all.
-    ring = where(has_clocks, where(job.repeats == 1, code.constant(WIDTH, I64), -1), 0)
+    ring = where(has_clocks, where(job.repeats == 1, code.constant(2 * _GROUP - 1, I64), -1), 0)
 
-    def is_wanted(done: Value) -> Any:
-        """Skipping four vectors at a time keeps the branch predictable under a random mask."""
-        return (code.load(flags + (done & -4 * WIDTH), I64, 4) != 0).any()
+    def is_wanted(group: Value) -> Any:
+        return (code.load(flags + group, I64, _GROUP // 8) != 0).any()
 
     def kept(done: Value, place: int) -> Any:
         return room + ((done & ring) * _KEPT + place * WIDTH) * bytes_in(step.kind)
@@ -247,23 +247,33 @@ def update_cells(
         first, factors = (factors[-1], factors[:-1]) if has_late else (live, factors)
         step.update(here, values, factors, first=first != 0, live=live)
 
+    def vectors(group: Value) -> Iterator[Value]:
+        for done in code.range(where(count - group < _GROUP, count - group, _GROUP), WIDTH):
+            yield group + done
+
+    def recalled(done: Value) -> Values:
+        known = (code.load(kept(done, i), step.kind, WIDTH) for i in range(len(factors)))
+        return [live(done), *known]
+
     for repeat in code.range(job.repeats):
         ticked = where(repeat == 0, where(has_clocks, count, 1), 0)
-        for ahead in code.range(count + WIDTH, WIDTH):
+        for ahead in code.range(count + _GROUP, _GROUP):
             with code.when(ahead < ticked), code.when(is_wanted(ahead) | ~has_clocks):
-                for place, factor in enumerate(factors := tick(ahead)):
-                    code.store(kept(ahead, place), factor)
-            with code.when(ahead != 0), code.when(is_wanted(done := ahead - WIDTH)):
-                at = repeat * job.total + done * job.unit
-                held = [live(done)]
-                held += (code.load(kept(done, i), step.kind, WIDTH) for i in range(len(factors)))
+                for done in vectors(ahead):
+                    for place, factor in enumerate(factors := tick(done)):
+                        code.store(kept(done, place), factor)
+            with code.when(ahead != 0), code.when(is_wanted(group := ahead - _GROUP)):
                 with code.when(job.unit == 1):
-                    update(at, *held)
-                scaled = code.variable(places * inverse)
-                for offset in code.range(where(job.unit == 1, 0, job.unit * WIDTH), WIDTH):
-                    owners = scaled.get() >> 20
-                    scaled.set(scaled.get() + inverse * WIDTH)
-                    update(at + offset, *(each.take(owners) for each in held))
+                    for done in vectors(group):
+                        update(repeat * job.total + done, *recalled(done))
+                with code.when(job.unit != 1):
+                    for done in vectors(group):
+                        at, held = repeat * job.total + done * job.unit, recalled(done)
+                        scaled = code.variable(places * inverse)
+                        for offset in code.range(job.unit * WIDTH, WIDTH):
+                            owners = scaled.get() >> 20
+                            scaled.set(scaled.get() + inverse * WIDTH)
+                            update(at + offset, *(each.take(owners) for each in held))
     highest = oldest.get()[0]
     for place in _PLACES:
         highest = where(oldest.get()[place] > highest, oldest.get()[place], highest)
