@@ -35,7 +35,7 @@ from optimgr._state.param_state import ParamState, Pending
 from optimgr._table import ParamTable
 
 _PACKED_AT_ONCE = 4096  # Entries are let go batch by batch, so state is never held twice.
-_LONG_ROW = 512  # Elements. Threads share out columns, so shorter rows would not keep two busy.
+_LONG_ROW = 128  # Elements. Rows that share clocks are stepped one by one, which slows short ones.
 Stores: TypeAlias = Sequence["StateStore"]  # One for each optimizer of a manager.
 _LIVE: "weakref.WeakValueDictionary[int, StateStore]" = weakref.WeakValueDictionary()
 

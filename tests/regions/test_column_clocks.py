@@ -8,6 +8,8 @@ from tests.regions.events import ROUND_TRIPS, UNLIKE, clock_bytes, train
 
 S = slice
 ALL = S(None)
+# With several bands of rows, or strips of columns, or both.
+SHAPES = [(33, 8199), (40, 301, 3), (50, 37, 19), (4, 9, 3000), (300, 131)]
 
 
 def revived(name, shape=(5, 523), dtype=torch.float64, threads=1):
@@ -31,7 +33,7 @@ def test_every_rule_keeps_a_clock_for_each_column(name):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("shape", [(20, 4099), (40, 301, 3), (50, 37, 19), (4, 9, 3000)], ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [("Adam", torch.float32), ("NAdam", torch.bfloat16), ("Rprop", torch.complex128)],
@@ -43,6 +45,14 @@ def test_cells_of_any_width_and_then_deeper_ones(name, dtype, shape, threads):
         assert has_one_row(trial)
         trial.reset(index)
         train(trial)
+
+
+@pytest.mark.parametrize("shape", SHAPES[1::3], ids=str)
+def test_a_part_that_is_all_of_the_tensor_keeps_them(shape):
+    trial = revived("NAdam", shape, threads=2)
+    trial.parts(...).step()
+    trial.parts(..., S(1, 3)).step()
+    assert has_one_row(trial)
 
 
 EVENTS = {  # With whether one row's clocks then still serve.

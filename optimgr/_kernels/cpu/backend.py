@@ -72,8 +72,7 @@ class NumbaBackend:
     def plan_regions(
         self, touches: Sequence[Touch], options: Options, lane: Lane
     ) -> Callable[[], Sequence[Reached]]:
-        fork, threads = crew()
-        jobs = Jobs(touches, self._rule.counts_steps, threads)
+        jobs, (fork, threads) = Jobs(touches, self._rule.counts_steps), crew()
         order, starts = np.empty(jobs.entries, np.int64), np.zeros(jobs.buckets, np.int64)
         if jobs.entries and (wrong := self._sort(jobs.records, order, starts)) >= 0:
             raise OutOfRange(wrong)

@@ -17,7 +17,9 @@ from optimgr._kernels.tables import Ranges, Reached, Rows, Touch, cell_sizes
 T = TypeVar("T")
 
 SLAB = 1 << 15  # Numbers at most. Their sums and flags stay in the second-level cache.
-_COLUMNS = 2048  # The same where a slab is some columns, of all rows.
+# Where rows repeat the same clocks, a slab is some columns of a band of rows. Threads that share
+# out columns alone are no faster than one, since each fetches ahead into the other's.
+_COLUMNS, _BAND = 8192, 32
 # A thread's own memory, its desk, starts with its table by age. Sums and flags are left at zero.
 SUMS = TABLE_BYTES
 FLAGS = SUMS + 8 * SLAB
@@ -34,10 +36,10 @@ WINDOW_FIELDS = 4
 # A record is joined from these sections, so that what a touch lacks costs it nothing.
 _SECTIONS = [
     # `unit` numbers make a cell, and `row` belong to each entry of the index. `repeats` stretches
-    # of `total` numbers have the same clocks.
-    "total unit row repeats shift bucket slab parts buckets",
+    # of `total` numbers have the same clocks, and each `band` of them has `strips` slabs.
+    "total unit row first_repeat repeats band shift bucket slab parts buckets",
     "group values dense most_ticks first_bucket first_slab",
-    "index entries listed first_entry windows first_window window_fields slabs skipped",
+    "index entries listed first_entry windows first_window window_fields slabs strips skipped",
     "plane0 plane1 plane2",
     "allowed allowed_repeat frozen frozen_repeat",
     "ticks grid0 grid1 new_ticks new_grid0 new_grid1",  # Where clocks are read, and written.
@@ -45,7 +47,7 @@ _SECTIONS = [
 ]
 _NAMES = " ".join(_SECTIONS).split()
 JOB = np.dtype([*((name, "i8") for name in _NAMES), ("scalar0", "f8"), ("scalar1", "f8")])
-_words = [struct.Struct(f"{count}q").pack for count in range(10)]
+_words = [struct.Struct(f"{count}q").pack for count in range(12)]
 _clock, _RESULT = struct.Struct("3q2d").pack, struct.Struct(f"{JOB.itemsize - 24}xq2d")
 _NO_PLANES, _NO_MASKS, _NO_GRIDS = bytes(8 * 3), bytes(8 * 4), bytes(8 * 6)
 _START, _STEP = attrgetter("start"), attrgetter("step")
@@ -59,6 +61,7 @@ class _Cut(NamedTuple):
     unit: int
     row: int
     repeats: int
+    band: int
     bucket: int
     slab: int
     parts: int
@@ -68,10 +71,9 @@ class _Cut(NamedTuple):
 class Jobs:
     """The tables of one launch. `work` is about how many numbers it steps."""
 
-    def __init__(self, touches: Sequence[Touch], counts_steps: bool, threads: int) -> None:
+    def __init__(self, touches: Sequence[Touch], counts_steps: bool) -> None:
         self.entries = self.buckets = self.slabs = self.work = 0
         self._most_ticks = 2**31 - 1 if counts_steps else 1
-        self._threads = threads
         self._windows: list[int] = []
         self._sections: list[bytes] = []
         self._kept: list[object] = [touches]
@@ -87,8 +89,7 @@ class Jobs:
 
     def _add(self, touch: Touch) -> None:
         tensor, index, depth, clock = touch.tensor, touch.index, touch.depth, touch.clock
-        crew = touch.by_column and self._threads
-        cut = _cut(tensor.shape, tensor.is_complex(), depth, index and index.depth, crew)
+        cut = _cut(tensor.shape, tensor.is_complex(), depth, index and index.depth, touch.by_column)
         if index and cut.row > cut.unit > SLAB:  # A slab must not reach into two such cells.
             # Clamped, or a row far out of range could overflow into range.
             rows = Rows(index.flat.clamp(-1, cut.sizes[0] // cut.row), index.depth)
@@ -107,9 +108,9 @@ class Jobs:
         return None
 
     def _grids(self, grids: Sequence[Tensor], cut: _Cut) -> bytes:
-        """Several threads step a cell that is larger than a slab, so they read a copy."""
+        """Where one clock reaches into several slabs, their threads read a copy."""
         old = new = _addresses(*grids)
-        if cut.unit > SLAB:
+        if cut.unit > SLAB or cut.repeats > cut.band:
             old = _addresses(*self._keep([grid.clone() for grid in grids]))
         return old + new
 
@@ -118,16 +119,16 @@ class Jobs:
         self.entries, self.slabs = first + count, self.slabs + slabs
         self.work += count * max(cut.row, 32)
         listed = values[0].data_ptr() if values else 0
-        return _words[9](flat.data_ptr(), count, listed, first, 0, 0, 0, slabs, 0)
+        return _words[10](flat.data_ptr(), count, listed, first, 0, 0, 0, slabs, slabs, 0)
 
     def _list(self, touch: Touch, cut: _Cut) -> bytes:
         count, first = len(touch.windows), len(self._windows)
-        words, work, slabs, skipped = (_windows if count > 1 else _lone_window)(cut, *touch.windows)
+        words, work, slabs, *rest = (_windows if count > 1 else _lone_window)(cut, *touch.windows)
         self._windows += words
         if touch.values:
             self._windows[first :: len(words) // count] = map(Tensor.data_ptr, touch.values)
         self.work, self.slabs = self.work + work, self.slabs + slabs
-        return _words[9](0, 0, 0, 0, count, first, len(words) // count, slabs, skipped)
+        return _words[10](0, 0, 0, 0, count, first, len(words) // count, slabs, *rest)
 
     def _keep(self, item: T) -> T:
         self._kept.append(item)
@@ -135,22 +136,22 @@ class Jobs:
 
 
 @functools.lru_cache(1024)
-def _cut(shape: torch.Size, is_complex: bool, depth: int, listed: int | None, crew: int) -> _Cut:
-    """For cells of `depth`, and any index of depth `listed`. A `crew` shares out columns."""
+def _cut(shape: torch.Size, is_complex: bool, depth: int, listed: int | None, alike: bool) -> _Cut:
+    """For cells of `depth`, any index of depth `listed`, and rows whose clocks may be `alike`."""
     sizes, repeats, most = cell_sizes(shape, is_complex), 1, SLAB
-    if crew:
-        sizes, depth, repeats = sizes[1:], depth - 1, shape[0]
-        most = min(max(sizes[0] // crew, _COLUMNS // 8), _COLUMNS)
+    if alike:
+        sizes, depth, repeats, most = sizes[1:], depth - 1, shape[0], _COLUMNS
     total, unit, row = sizes[0], sizes[depth], sizes[depth if listed is None else listed]
     shift = max(most // row, 1).bit_length() - 1  # A bucket has `2 ** shift` rows.
     slab = min(bucket := row << shift, SLAB // unit * unit or SLAB)
     cuts = bucket, slab, -(-bucket // slab), 0 if listed is None else -(-total // bucket)
-    section = _words[9](total, unit, row, repeats, shift, *cuts)
-    return _Cut(section, sizes, unit, row, repeats, *cuts)
+    band = max(SLAB // total, _BAND)
+    section = _words[11](total, unit, row, 0, repeats, band, shift, *cuts)
+    return _Cut(section, sizes, unit, row, repeats, band, *cuts)
 
 
-def _windows(cut: _Cut, *windows: Ranges) -> tuple[list[int], int, int, int]:
-    """Their fields without addresses, their work, how many slabs they span, and the first."""
+def _windows(cut: _Cut, *windows: Ranges) -> tuple[list[int], int, int, int, int]:
+    """Their fields without addresses, their work, and the job's `slabs`, `strips` and `skipped`."""
     sizes, strides = cut.sizes[: len(windows[0]) + 1], cut.sizes[1:]
     forms = [_lines(sizes, *map(len, each), *map(_STEP, each)) for each in windows]
     words, fields, work, low, high = list[int](), max(map(len, forms)), 0, sizes[0], 0
@@ -163,7 +164,8 @@ def _windows(cut: _Cut, *windows: Ranges) -> tuple[list[int], int, int, int]:
     first, last = (
         at // cut.bucket * cut.parts + at % cut.bucket // cut.slab for at in (low, high - 1)
     )
-    return words, work * cut.repeats, last + 1 - first, first
+    strips, bands = last + 1 - first, -(-cut.repeats // cut.band)
+    return words, work * cut.repeats, strips * bands, strips, first
 
 
 _lone_window = functools.lru_cache(1024)(_windows)  # Mostly all of a tensor, step after step.

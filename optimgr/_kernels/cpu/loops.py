@@ -255,7 +255,8 @@ def update_cells(
         known = (code.load(kept(done, i), step.kind, WIDTH) for i in range(len(factors)))
         return [live(done), *known]
 
-    for repeat in code.range(job.repeats):
+    for repeat in code.range(job.repeats - job.first_repeat):
+        skip = (job.first_repeat + repeat) * job.total
         ticked = where(repeat == 0, where(has_clocks, count, 1), 0)
         for ahead in code.range(count + _GROUP, _GROUP):
             with code.when(ahead < ticked), code.when(is_wanted(ahead) | ~has_clocks):
@@ -265,10 +266,10 @@ def update_cells(
             with code.when(ahead != 0), code.when(is_wanted(group := ahead - _GROUP)):
                 with code.when(job.unit == 1):
                     for done in vectors(group):
-                        update(repeat * job.total + done, *recalled(done))
+                        update(skip + done, *recalled(done))
                 with code.when(job.unit != 1):
                     for done in vectors(group):
-                        at, held = repeat * job.total + done * job.unit, recalled(done)
+                        at, held = skip + done * job.unit, recalled(done)
                         scaled = code.variable(places * inverse)
                         for offset in code.range(job.unit * WIDTH, WIDTH):
                             owners = scaled.get() >> 20
@@ -294,10 +295,10 @@ def _read_clocks(code: Code, job: Record, cell: Value, scalars: int) -> Values:
 
 
 def _write_clocks(code: Code, job: Record, cell: Value, clocks: Values) -> None:
-    code.store(job.ticks + cell * 4, clocks[0])
+    code.store(job.new_ticks + cell * 4, clocks[0])
     for kind, is_used in (F64, job.wide != 0), (F32, job.wide == 0):
         with code.when(is_used):
-            for grid, scalar in zip((job.grid0, job.grid1), clocks[1:], strict=False):
+            for grid, scalar in zip((job.new_grid0, job.new_grid1), clocks[1:], strict=False):
                 code.store(grid + cell * bytes_in(kind), scalar.to(kind))
 
 

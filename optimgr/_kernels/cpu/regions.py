@@ -92,6 +92,9 @@ def _share(
             runs = flag_rows(job, zero, here, entries, start - bucket * job.bucket)
         else:
             runs = flag_windows(job, zero, here, lists[2])
+        job = on_stack(job)
+        job.first_repeat = (slab - job.first_slab) // job.strips * job.band
+        job.repeats = min(job.repeats, job.first_repeat + job.band)
         if runs < 0:
             note_run(desk, 0, 0, here[3], 0)
         o, ages = options[job.group], (desk, desks[2] + job.group)
@@ -101,7 +104,7 @@ def _share(
 @inlined
 def _extent(job: Any, slab: Any) -> Any:
     """Its bucket, and its first and last offsets."""
-    bucket, part = divmod(slab - job.first_slab + job.skipped, job.parts)
+    bucket, part = divmod((slab - job.first_slab) % job.strips + job.skipped, job.parts)
     start = bucket * job.bucket + part * job.slab
     return bucket, start, min(start + job.slab, min((bucket + 1) * job.bucket, job.total))
 
@@ -153,7 +156,7 @@ def _step_picked(
     (desk, start, stop, _), (order, entry, last), size = here, entries, size_of(zero)
     job, o = on_stack(job), on_stack(o)
     picked, length, oldest = pointer(desk + PICKED, 0), min(job.unit, stop - start), 0
-    for repeat in range(job.repeats):
+    for repeat in range(job.first_repeat, job.repeats):
         skip = start % job.unit + repeat * job.total  # A slab may start within a very wide cell.
         for turn in range(0 if job.entries else -AHEAD, found):
             if job.entries:  # Rows are far apart, so this looks beyond the slab.
