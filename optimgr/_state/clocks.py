@@ -82,9 +82,9 @@ class Clocks:
         return Clocks(self.ticks, dict(self.scalars), {}, {}, *known)
 
     def with_scalars(self, keys: Sequence[str], *, wide: bool) -> "Clocks":
-        """Itself, or else reopened, with their grids as kernels take them.
+        """Clocks that have a grid for each key, as kernels take it. These are left as they are.
 
-        Where one is missing, no cell has taken a step.
+        Where a grid is missing, no cell has taken a step.
         """
         dtype = torch.float64 if wide else torch.float32
         clocks, wanted = self, (dtype, self.ticks.shape, True)

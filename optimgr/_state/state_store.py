@@ -238,8 +238,8 @@ class StateStore:
             self.put(slot, state)
         return self.loose.get(self.table.tensors[slot], {})
 
-    # These three open clocks for `set_clocks` to take back. They may be the store's own, which are
-    # attached to the entry, and have to be `reopened` before anything is added.
+    # What the next three return goes back through `set_clocks`. It may be the store's own clocks,
+    # which are attached to the entry, and have to be `reopened` before anything is added.
 
     def open_unfrozen(self, slot: int, frozen: Tensor) -> Clocks | None:
         """One clock for all that is not `frozen`, if one will do."""

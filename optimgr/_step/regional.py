@@ -36,7 +36,7 @@ class Route(NamedTuple):
 
     group: int
     needed: int
-    takes_sparse: bool  # Whether the kernel does what torch does with a sparse gradient.
+    as_stock: bool  # Whether a tensor keeps one count, as under torch's sparse steps.
     drafts: list[_Draft]  # Those of its lane.
 
 
@@ -48,30 +48,31 @@ class Launches:
     ) -> None:
         self._store, self._table, self._rule = store, store.table, store.table.rule
         self._reading, self._overflow = reading, overflow
-        self._routes: dict[tuple[int, int], Route | None] = {}
+        self._routes: dict[tuple[int, int, bool], Route | None] = {}
         self._lanes: dict[Lane, tuple[Backend, list[_Draft]]] = {}
 
-    def route(self, slot: int) -> Route | None:
-        """None if no kernel can step its regions."""
+    def route(self, slot: int, *, as_stock: bool) -> Route | None:
+        """None if no kernel can step its regions or, `as_stock`, its sparse gradient."""
         columns = self._table.columns
-        if (kind := (columns.group.item(slot), columns.layout.item(slot))) not in self._routes:
+        kind = columns.group.item(slot), columns.layout.item(slot), as_stock
+        if kind not in self._routes:
             self._routes[kind] = self._find_route(*kind)
         return self._routes[kind]
 
-    def _find_route(self, group: int, layout: int) -> Route | None:
+    def _find_route(self, group: int, layout: int, as_stock: bool) -> Route | None:
         needed = self._reading.needed.item(group) if self._reading else -1
         lane = (layouts := self._table.layouts).lanes[layouts.lane.item(layout)]
         if needed < 0 or not (lane and layouts.is_contiguous.item(layout)):
             return None
-        if not (backend := self._store.backends.get(lane, regional=True)):
-            return None
         options = self._table.groups.by_key[group].options
-        takes_sparse = self._rule.has_sparse_kernel(options, layouts[layout].dtype)
-        return Route(group, needed, takes_sparse, self._lanes.setdefault(lane, (backend, []))[1])
+        if as_stock and not self._rule.has_sparse_kernel(options, layouts[layout].dtype):
+            return None
+        if not (backend := self._store.backends.get(lane, regional=True)):  # That may compile.
+            return None
+        return Route(group, needed, as_stock, self._lanes.setdefault(lane, (backend, []))[1])
 
-    def add(self, route: Route, slot: int, given: Given, *, as_stock: bool) -> None:
-        """`as_stock` keeps one count for the tensor, as torch's sparse steps do."""
-        tensor, (group, needed, _, drafts) = self._table.tensors[slot], route
+    def add(self, route: Route, slot: int, given: Given) -> None:
+        tensor, (group, needed, as_stock, drafts) = self._table.tensors[slot], route
         skip = self._overflow.flag_on(tensor.device) if self._overflow else None
         if not needed:
             touch = Touch(tensor, group, (), *given, (), _STATELESS, False, skip)
@@ -159,7 +160,7 @@ class Launches:
             clocks.assign(reached if rule.counts_steps else {"step": 1})
             if not getattr(store.loosened(slot).get("step"), "is_cpu", True):
                 return False
-        if clocks is not None and "step" in clocks.shown:  # They are the store's own.
+        if rule.counts_steps and clocks is not None and "step" in clocks.shown:  # Attached already.
             clocks.show_reached(reached)
             return True
         entry = store.loosened(slot)

@@ -210,21 +210,20 @@ class Stepper:
         kernels, slots = Launches(self._store, reading, overflow), found.slots.tolist()
         for i in regional:
             slot, grad = slots[i], found.grads[i]
-            if not (route := kernels.route(slot)):
+            if not (route := kernels.route(slot, as_stock=False)):
                 if overflow:
                     overflow.rule_out()
                 with torch.no_grad():
                     if pieces := touching.as_pieces(table, slot, grad):
                         steps.append(cohorts.plan(table, self._store, slot, pieces))
             elif given := touching.as_given(table, slot, grad):
-                kernels.add(route, slot, given, as_stock=False)
+                kernels.add(route, slot, given)
         if regional:  # Also if nothing is touched, so that the optimizer's own code is not alone.
             steps.append(partial(table.mark_regional, [slots[i] for i in regional]))
         for i in sparse:
-            if not ((route := kernels.route(slots[i])) and route.takes_sparse):
-                continue
-            if given := touching.as_stock(table, found.tensors[i], found.grads[i]):
-                kernels.add(route, slots[i], given, as_stock=True)
+            route = kernels.route(slots[i], as_stock=True)
+            if route and (given := touching.as_stock(table, found.tensors[i], found.grads[i])):
+                kernels.add(route, slots[i], given)
                 planned.append(i)
         return [*kernels.plan(), *steps], planned
 

@@ -107,7 +107,8 @@ def as_given(table: ParamTable, slot: int, grad: Tensor) -> Given | None:
     else:
         dense = _raw(grad if grad.layout is torch.strided else grad.detach().to_dense(), tensor)
         pieces = [Piece(region, grad) for region in limits[0]] if limits else []
-    where = _where(tensor, pieces, dense is None) if limits or dense is None else _EVERYWHERE
+    with_values = dense is None
+    where = _where(tensor, pieces, with_values) if limits or with_values else _EVERYWHERE
     if where is None:
         return None
     depth, index, windows, values = where

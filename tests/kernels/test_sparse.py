@@ -186,3 +186,14 @@ def test_each_dimension_of_an_index_is_checked(cls, backend, wrong):
     manager = OptimizerManager(cls(model.parameters()), model, backend=backend)
     model.table.grad = sparse(torch.tensor([(2, 2), wrong]).t(), torch.ones(2).double(), SMALL)
     assert_refused(manager, [model.table], manager.step)
+
+
+@pytest.mark.parametrize(("momentum", "dtype"), [(0.9, torch.float32), (0, torch.complex64)])
+def test_a_sparse_step_that_is_left_to_torch_loads_no_kernel(momentum, dtype):
+    (p,) = make_params((9, 4), dtype=dtype)
+    manager = OptimizerManager(optim.SGD([p], lr=0.1, momentum=momentum))
+    p.grad = random_sparse(p, 3, torch.Generator().manual_seed(0))
+    expected = p.detach() - 0.1 * p.grad.to_dense()
+    manager.step()
+    assert_same(p, expected)
+    assert not manager._team.stores[0].backends.loaded

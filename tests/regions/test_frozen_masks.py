@@ -128,3 +128,16 @@ def test_the_optimizers_own_code_leaves_alone_a_tensor_with_no_element_to_step()
     manager.restrict(still, [1])
     manager.step()
     assert (still.tolist(), moving.tolist()) == ([1] * 4, [0.5] * 4)
+
+
+@pytest.mark.parametrize("verb", ["freeze", "reset_state"])
+def test_a_count_that_the_optimizer_does_not_keep_is_left_alone(verb):
+    p = torch.nn.Parameter(torch.ones(6, 4))
+    p.grad = torch.ones_like(p)
+    manager = OptimizerManager(optim.SGD([p], lr=0.1, momentum=0.9))
+    manager.step()
+    manager.state[p]["step"] = torch.tensor(1.0)
+    getattr(manager, verb)(p, index=[0])
+    for _ in range(3):
+        manager.step()
+    assert manager.state[p]["step"] == 1

@@ -102,7 +102,8 @@ def flag_windows(job: Any, zero: Any, here: Any, windows: Any) -> Any:
             rest -= along * window[field + 1]
         inner, stride = window[job.window_fields - 2], window[job.window_fields - 1]
         is_direct = job.windows == 1 and length >= WIDTH * WIDTH * min(job.unit, NARROW) // 2
-        is_direct, at, left = is_direct or job.repeats > 1, 0, 0  # Sums hold only one repeat.
+        is_direct |= job.repeats > 1  # Sums would hold only one of them.
+        at, left = 0, 0
         while line < lines and at < stop:
             if not left:
                 at, rest, left = corner, line, inner - line % inner

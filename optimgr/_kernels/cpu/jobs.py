@@ -2,9 +2,9 @@
 
 import functools
 import math
-import struct
 from collections.abc import Sequence
 from operator import attrgetter, mul
+from struct import Struct
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -40,16 +40,17 @@ _SECTIONS = [
     "total unit row first_repeat repeats band shift bucket slab parts buckets",
     "group values dense most_ticks first_bucket first_slab",
     "index entries listed first_entry windows first_window window_fields slabs strips skipped",
-    "plane0 plane1 plane2",
     "allowed allowed_repeat frozen frozen_repeat",
-    "ticks grid0 grid1 new_ticks new_grid0 new_grid1",  # Where clocks are read, and written.
+    "plane0 plane1 plane2",
+    "ticks grid0 grid1",  # Where clocks are read.
+    "new_ticks new_grid0 new_grid1",  # Where they are written.
     "wide fresh count",  # With the scalars: the one clock of a job without `ticks`, and the result.
 ]
 _NAMES = " ".join(_SECTIONS).split()
 JOB = np.dtype([*((name, "i8") for name in _NAMES), ("scalar0", "f8"), ("scalar1", "f8")])
-_words = [struct.Struct(f"{count}q").pack for count in range(12)]
-_clock, _RESULT = struct.Struct("3q2d").pack, struct.Struct(f"{JOB.itemsize - 24}xq2d")
-_NO_PLANES, _NO_MASKS, _NO_GRIDS = bytes(8 * 3), bytes(8 * 4), bytes(8 * 6)
+_CUT, _HEAD, _WHERE, _MASKS, _THREE, *_ = (Struct(f"{len(each.split())}q") for each in _SECTIONS)
+_CLOCK, _RESULT = Struct("3q2d"), Struct(f"{JOB.itemsize - 24}xq2d")
+_NO_MASKS, _NO_PLANES, _NO_GRIDS = bytes(_MASKS.size), bytes(_THREE.size), bytes(2 * _THREE.size)
 _START, _STEP = attrgetter("start"), attrgetter("step")
 
 
@@ -97,12 +98,12 @@ class Jobs:
         memory = tensor.data_ptr(), 0 if touch.dense is None else touch.dense.data_ptr()
         self._sections += (
             cut.section,
-            _words[6](touch.group, *memory, self._most_ticks, self.buckets, self.slabs),
+            _HEAD.pack(touch.group, *memory, self._most_ticks, self.buckets, self.slabs),
             self._index(index.flat, touch.values, cut) if index else self._list(touch, cut),
-            _addresses(*touch.planes) if touch.planes else _NO_PLANES,
             _NO_MASKS if touch.allowed is touch.frozen is None else _masks(touch, cut),
+            _addresses(*touch.planes) if touch.planes else _NO_PLANES,
             self._grids(touch.grids, cut) if touch.grids else _NO_GRIDS,
-            _clock(clock.wide, clock.fresh, clock.count, *(*clock.scalars, 0.0, 0.0)[:2]),
+            _CLOCK.pack(clock.wide, clock.fresh, clock.count, *(*clock.scalars, 0.0, 0.0)[:2]),
         )
         self.buckets += cut.buckets + 2
         return None
@@ -119,16 +120,17 @@ class Jobs:
         self.entries, self.slabs = first + count, self.slabs + slabs
         self.work += count * max(cut.row, 32)
         listed = values[0].data_ptr() if values else 0
-        return _words[10](flat.data_ptr(), count, listed, first, 0, 0, 0, slabs, slabs, 0)
+        return _WHERE.pack(flat.data_ptr(), count, listed, first, 0, 0, 0, slabs, slabs, 0)
 
     def _list(self, touch: Touch, cut: _Cut) -> bytes:
         count, first = len(touch.windows), len(self._windows)
-        words, work, slabs, *rest = (_windows if count > 1 else _lone_window)(cut, *touch.windows)
+        listing = _windows if count > 1 else _lone_window
+        words, work, slabs, strips, skipped = listing(cut, *touch.windows)
         self._windows += words
         if touch.values:
             self._windows[first :: len(words) // count] = map(Tensor.data_ptr, touch.values)
         self.work, self.slabs = self.work + work, self.slabs + slabs
-        return _words[10](0, 0, 0, 0, count, first, len(words) // count, slabs, *rest)
+        return _WHERE.pack(0, 0, 0, 0, count, first, len(words) // count, slabs, strips, skipped)
 
     def _keep(self, item: T) -> T:
         self._kept.append(item)
@@ -136,17 +138,17 @@ class Jobs:
 
 
 @functools.lru_cache(1024)
-def _cut(shape: torch.Size, is_complex: bool, depth: int, listed: int | None, alike: bool) -> _Cut:
-    """For cells of `depth`, any index of depth `listed`, and rows whose clocks may be `alike`."""
+def _cut(shape: torch.Size, is_complex: bool, depth: int, indexed: int | None, alike: bool) -> _Cut:
+    """For cells of `depth`, any index of depth `indexed`, and rows whose clocks may be `alike`."""
     sizes, repeats, most = cell_sizes(shape, is_complex), 1, SLAB
     if alike:
         sizes, depth, repeats, most = sizes[1:], depth - 1, shape[0], _COLUMNS
-    total, unit, row = sizes[0], sizes[depth], sizes[depth if listed is None else listed]
+    total, unit, row = sizes[0], sizes[depth], sizes[depth if indexed is None else indexed]
     shift = max(most // row, 1).bit_length() - 1  # A bucket has `2 ** shift` rows.
     slab = min(bucket := row << shift, SLAB // unit * unit or SLAB)
-    cuts = bucket, slab, -(-bucket // slab), 0 if listed is None else -(-total // bucket)
+    cuts = bucket, slab, -(-bucket // slab), 0 if indexed is None else -(-total // bucket)
     band = max(SLAB // total, _BAND)
-    section = _words[11](total, unit, row, 0, repeats, band, shift, *cuts)
+    section = _CUT.pack(total, unit, row, 0, repeats, band, shift, *cuts)
     return _Cut(section, sizes, unit, row, repeats, band, *cuts)
 
 
@@ -174,7 +176,7 @@ _lone_window = functools.lru_cache(1024)(_windows)  # Mostly all of a tensor, st
 def _addresses(*tensors: Tensor | None) -> bytes:
     """Of three at most."""
     a, b, c, *_ = *tensors, None, None, None
-    return _words[3](
+    return _THREE.pack(
         0 if a is None else a.data_ptr(),
         0 if b is None else b.data_ptr(),
         0 if c is None else c.data_ptr(),
@@ -185,7 +187,7 @@ def _masks(touch: Touch, cut: _Cut) -> bytes:
     fields: list[int] = []
     for grid in touch.allowed, touch.frozen:
         fields += (0, 0) if grid is None else (grid.data_ptr(), cut.sizes[grid.ndim] // cut.unit)
-    return _words[4](*fields)
+    return _MASKS.pack(*fields)
 
 
 @functools.lru_cache(1024)

@@ -219,6 +219,7 @@ def update_cells(
     ring = where(has_clocks, where(job.repeats == 1, code.constant(2 * _GROUP - 1, I64), -1), 0)
 
     def is_wanted(group: Value) -> Any:
+        """The desk has flags beyond `count`. One that is set costs only time."""
         return (code.load(flags + group, I64, _GROUP // 8) != 0).any()
 
     def kept(done: Value, place: int) -> Any:
