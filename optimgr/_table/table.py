@@ -282,7 +282,8 @@ class ParamTable:
         self.withdraw(slots)
         self.names.forget(slots.tolist(), self.tensors_at(slots))
         self._let_go(slots)
-        self.warmups.set(slots, (0, 0))
+        if self.warmups:
+            self.warmups.set(slots, (0, 0))
         self.columns.give_back(slots)
         self.layouts.keep_only(self.columns.layout, len(self))
 
