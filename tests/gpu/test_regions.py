@@ -95,7 +95,7 @@ def test_many_blocks_and_tensors_agree_with_the_optimizers_own_code(device, cls,
     assert_trained_alike(*sides)
 
 
-@pytest.mark.parametrize("shape", [(3, 515), (2, 130, 4)], ids=str)
+@pytest.mark.parametrize("shape", [(9, 131), (3, 515), (2, 130, 4)], ids=str)
 @pytest.mark.parametrize("cls", [optim.Adam, optim.NAdam, optim.Rprop])
 def test_columns_that_are_reset_agree_with_the_optimizers_own_code(device, cls, shape):
     sides = []
