@@ -27,6 +27,11 @@ body_of: Callable[[Tensor], int] = private("Tensor._cdata.__get__", Tensor.data_
 _version = private("Tensor._version.__get__", lambda _: 0)
 _lazy_clone, _WORTH_SHARING = private("_lazy_clone"), 1 << 17  # Bytes.
 _indices, _values = private("Tensor._indices"), private("Tensor._values")
+# From a subclass of `Tensor`, a shape and strides, an instance that has no storage.
+without_memory: Callable[..., Any] = private(
+    "Tensor._make_wrapper_subclass",
+    lambda *_, **__: require("parts", Tensor, "_make_wrapper_subclass"),
+)
 F = TypeVar("F", bound=Callable[..., Any])
 _modes = private("_C._len_torch_dispatch_stack", lambda: 1)
 # Whether `torch.vmap` or another of `torch.func`'s transforms is running.
@@ -61,13 +66,6 @@ def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
         return _indices(tensor), _values(tensor)
     tensor = tensor.detach().coalesce()
     return tensor.indices(), tensor.values()
-
-
-def without_memory(cls: type, shape: torch.Size, **facts: Any) -> Any:
-    """An instance of a subclass of `Tensor` that has a shape and no storage."""
-    if not hasattr(Tensor, "_make_wrapper_subclass"):
-        require("parts", Tensor, "_make_wrapper_subclass")
-    return Tensor._make_wrapper_subclass(cls, shape, **facts)
 
 
 def applying(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
@@ -162,6 +160,7 @@ try:  # Measured, because what a reference count includes differs between versio
 except (AttributeError, TypeError):
     _ENTRY_ALONE, _TENSOR_ALONE = 0, set()
 _STORAGE_ALONE = {holders[1::2] for holders in _TENSOR_ALONE}
+_ALONE_IN_TORCH = {holders[2:] for holders in _TENSOR_ALONE}
 
 
 def is_unobserved(table: Mapping[Any, dict[str, Any]], key: Any) -> bool:
@@ -199,11 +198,11 @@ def lazy_copy(tensor: Tensor) -> Tensor:
     That is only for a temporary, since torch would not notice a write through a raw address.
     """
     if _lazy_clone and tensor.nbytes >= _WORTH_SHARING and type(tensor) is Tensor and tensor.is_cpu:
-        is_alone = any(_holders(tensor)[2:] == alone[2:] for alone in _TENSOR_ALONE)
+        is_alone = _ENTRY_ALONE and _holders(tensor)[2:] in _ALONE_IN_TORCH
         storage = tensor.untyped_storage()
         is_all = storage.nbytes() == tensor.nbytes and tensor.is_contiguous()
         if is_alone and is_all and storage.resizable():  # One that numpy has seen is not.
-            return cast(Tensor, _lazy_clone(tensor))
+            return _lazy_clone(tensor)  # type: ignore[no-any-return]
     return tensor.clone(memory_format=torch.contiguous_format)
 
 

@@ -38,22 +38,12 @@ class RegionGradient(Tensor):
 
     _sum: _Sum
 
-    @staticmethod
-    def __new__(cls: type, like: Tensor, total: _Sum, **changes: Any) -> "RegionGradient":
-        facts = {"strides": like.stride(), "dtype": like.dtype, "device": like.device, **changes}
-        gradient: RegionGradient = without_memory(cls, like.shape, **facts)
-        gradient._sum = total
-        return gradient
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
-
     @classmethod
     def of(
         cls, like: Tensor, pieces: Iterable[Piece], *, is_merged: bool = True
     ) -> "RegionGradient":
         """For a parameter `like`, from pieces that nobody changes."""
-        return cls(like, _Sum(list(pieces), is_merged))
+        return _holding(_Sum(list(pieces), is_merged), like, like.stride(), like.dtype, like.device)
 
     @property
     def pieces(self) -> list[Piece]:
@@ -117,6 +107,16 @@ class RegionGradient(Tensor):
         if op.is_view or name.endswith("_") or "out" in (kwargs or ()) or name in _OF_STEPS:
             raise _unsupported(f"{name} like this")
         return op(*_densely(args), **{key: _densely(v) for key, v in (kwargs or {}).items()})
+
+
+def _holding(
+    total: _Sum, like: Tensor, strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> RegionGradient:
+    made: RegionGradient = without_memory(
+        RegionGradient, like.shape, strides, dtype=dtype, device=device
+    )
+    made._sum = total
+    return made
 
 
 class _Densify(torch.autograd.Function):
@@ -213,7 +213,7 @@ def _unsupported(what: str) -> ConflictError:
 
 
 def _rebuilt(like: Tensor, strides: tuple[int, ...], pieces: list[Piece]) -> RegionGradient:
-    return RegionGradient(like, _Sum(pieces, is_merged=True), strides=strides)
+    return _holding(_Sum(pieces, is_merged=True), like, strides, like.dtype, like.device)
 
 
 def _copy(_: Any, gradient: RegionGradient, **options: Any) -> RegionGradient:
@@ -223,13 +223,14 @@ def _copy(_: Any, gradient: RegionGradient, **options: Any) -> RegionGradient:
         regions = (r.cells(r.depth, device) if isinstance(r, Cells) else r for r, _ in pieces)
         pieces = list(map(Piece, regions, (values.to(device, dtype) for _, values in pieces)))
     total = attrs.evolve(gradient._sum, pieces=pieces)
-    return RegionGradient(gradient, total, device=device, dtype=dtype)
+    return _holding(total, gradient, gradient.stride(), dtype, device)
 
 
 def _blank(_: Any, gradient: RegionGradient, shape: Any, strides: Any, **__: Any) -> Any:
     """Autograd copies a gradient by making a blank one and assigning to it."""
-    fits = tuple(shape) == gradient.shape
-    return RegionGradient(gradient, _Sum([], True), strides=strides) if fits else NotImplemented
+    if tuple(shape) != gradient.shape:
+        return NotImplemented
+    return _holding(_Sum([], True), gradient, strides, gradient.dtype, gradient.device)
 
 
 def _assign(_: Any, target: Any, source: Any, *__: Any) -> Any:
@@ -341,7 +342,7 @@ def _norm_each(op: Any, gradients: list[Tensor], order: Any = 2, dtype: Any = No
 
 
 _SUPPORTED: dict[str, Callable[..., Any]] = {
-    "detach alias": lambda _, gradient: RegionGradient(gradient, gradient._sum),
+    "detach alias": lambda _, g: _holding(g._sum, g, g.stride(), g.dtype, g.device),
     "clone _to_copy": _copy,
     "new_empty_strided": _blank,
     "copy_": _assign,

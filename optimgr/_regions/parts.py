@@ -2,7 +2,6 @@
 
 import copy
 import operator
-from functools import partial
 from typing import Any
 from weakref import WeakSet, ref
 
@@ -93,43 +92,58 @@ class Parts:
 def _view(parameter: Tensor, window: Window, shape: tuple[int, ...]) -> Tensor:
     """A leaf of its own, since a view that comes out of a custom Function dies with a step."""
     values = window.read(parameter.detach())
-    leaf = (values if values.shape == shape else values.view(shape)).detach()
+    leaf = (values if (extent := values.shape) == shape else values.view(shape)).detach()
+    origin = _Origin(parameter, window, extent, shape, _whereabouts(parameter))
     if not leaf.is_inference():
-        hand_over = partial(_hand_over, parameter, window, _whereabouts(parameter))
-        native.hook_new_leaf(leaf.requires_grad_(), partial(_drop_leftover, ref(leaf)), hand_over)
+        origin.leaf = ref(leaf)
+        native.hook_new_leaf(leaf.requires_grad_(), origin.drop_leftover, origin.hand_over)
     # A copy of a model that keeps this part needs a part of its own parameter, not a bare leaf.
-    vars(leaf).update(
-        __reduce_ex__=lambda _: (operator.getitem, (Parts(parameter), _index_of(window, shape))),
-        __deepcopy__=lambda memo: _view(copy.deepcopy(parameter, memo), window, shape),
-    )
+    vars(leaf).update(__reduce_ex__=origin.reduced, __deepcopy__=origin.copied)
     return leaf
 
 
-@never_compiled
-def _hand_over(parameter: Tensor, window: Window, made_from: object, leaf: Tensor) -> None:
-    values, leaf.grad = leaf.grad, None
-    if _whereabouts(parameter) != made_from:
-        raise _stale("was resized, moved or converted")
-    if not parameter.requires_grad or values is None:
-        return
-    if values.requires_grad and torch.is_grad_enabled():  # Under `create_graph`.
-        more = Spread.apply(values.to_dense().reshape(window.extent), window, parameter.detach())
-        parameter.grad = more if parameter.grad is None else parameter.grad + more
-    elif type(values) is RegionGradient or values.is_sparse:  # From a part of this part.
-        among = window.cells(parameter.ndim, parameter.device)
-        for cells, each in (piece.as_cells(leaf.ndim) for piece in pieces_of(values)):
-            deposit(parameter, Piece(attrs.evolve(among, flat=among.flat[cells.flat]), each))
-    elif all(extent := window.extent):
-        is_ready = values.shape == extent and not values.requires_grad
-        deposit(parameter, Piece(window, values if is_ready else values.detach().reshape(extent)))
-    native.run_own_gradient_hooks(parameter)
+@attrs.define(eq=False, weakref_slot=False)
+class _Origin:
+    """What a view was made from. Closures would give the garbage collector twice the objects."""
 
+    parameter: Tensor
+    window: Window
+    extent: torch.Size  # The window's.
+    shape: tuple[int, ...]
+    whereabouts: object
+    leaf: "ref[Tensor]" = attrs.field(init=False)  # For the hooks, if it has any.
 
-@never_compiled
-def _drop_leftover(held: "ref[Tensor]", _: Tensor) -> None:
-    """Ctrl-C in the last backward pass may have kept a gradient from being handed over."""
-    if (leaf := held()) is not None:
-        leaf.grad = None
+    def reduced(self, _: int) -> tuple[Any, ...]:
+        return operator.getitem, (Parts(self.parameter), _index_of(self.window, self.shape))
+
+    def copied(self, memo: dict[int, Any]) -> Tensor:
+        return _view(copy.deepcopy(self.parameter, memo), self.window, self.shape)
+
+    @never_compiled
+    def drop_leftover(self, _: Tensor) -> None:
+        """Ctrl-C in the last backward pass may have kept a gradient from being handed over."""
+        if (leaf := self.leaf()) is not None:
+            leaf.grad = None
+
+    @never_compiled
+    def hand_over(self, leaf: Tensor) -> None:
+        parameter, window, values, leaf.grad = self.parameter, self.window, leaf.grad, None
+        if _whereabouts(parameter) != self.whereabouts:
+            raise _stale("was resized, moved or converted")
+        if not parameter.requires_grad or values is None:
+            return
+        if values.requires_grad and torch.is_grad_enabled():  # Under `create_graph`.
+            more = Spread.apply(values.to_dense().reshape(self.extent), window, parameter.detach())
+            parameter.grad = more if parameter.grad is None else parameter.grad + more
+        elif type(values) is RegionGradient or values.is_sparse:  # From a part of this part.
+            among = window.cells(parameter.ndim, parameter.device)
+            for cells, each in (piece.as_cells(leaf.ndim) for piece in pieces_of(values)):
+                deposit(parameter, Piece(attrs.evolve(among, flat=among.flat[cells.flat]), each))
+        elif all(extent := self.extent):
+            if values.shape != extent or values.requires_grad:
+                values = values.detach().reshape(extent)
+            deposit(parameter, Piece(window, values))
+        native.run_own_gradient_hooks(parameter)
 
 
 def _index_of(window: Window, shape: tuple[int, ...]) -> tuple[Any, ...]:

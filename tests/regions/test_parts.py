@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings, strategies as st
 from torch import nn, optim
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -387,3 +388,16 @@ def test_a_large_buffer_that_is_passed_to_backward_can_be_refilled_through_its_a
     manager.step()
     assert p[:2000].unique().tolist() == [-1]
     assert buffer.data_ptr() == address
+
+
+def test_an_index_from_the_end_can_be_traced():
+    p = nn.Parameter(torch.arange(5.0))
+    traced = make_fx(lambda index: part(p)[index])(torch.tensor([-1]))
+    assert traced(torch.tensor([-2])).tolist() == [3]
+
+
+@torch.inference_mode()
+def test_a_slice_of_an_inference_tensor_can_be_swapped():
+    view, other = part(nn.Parameter(torch.ones(5)))[1:3], torch.zeros(2)
+    torch.utils.swap_tensors(view, other)
+    assert (view.tolist(), other.tolist()) == ([0, 0], [1, 1])
