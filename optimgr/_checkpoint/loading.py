@@ -119,7 +119,7 @@ def _restore_leavers(table: ParamTable, metadata: Metadata) -> None:
 def _install(table: ParamTable, store: StateStore, staged: Staged) -> None:
     slots = table.slots_of(tensors := list(staged.fit.loaded.values()))
     store.drop(slots)
-    for slot in slots[table.locate(slots, tensors) < 0].tolist():
+    for slot in slots[table.misfits(slots, tensors)].tolist():
         table.note_layout(slot)
     # A stock optimizer's checkpoint says nothing of frozen regions.
     for slot in slots.tolist() if table.frozen_cells and staged.checkpoint.metadata else ():

@@ -62,20 +62,16 @@ def settle(table: ParamTable, store: StateStore) -> None:
         )
 
 
-def conform(store: StateStore, slots: Ints, tensors: list[Tensor], *, values: bool) -> Ints:
-    """Make state follow its tensors, and return their addresses: 0 for one without raw memory.
+def conform(store: StateStore, slots: Ints, tensors: list[Tensor], *, values: bool) -> None:
+    """Make state follow its tensors.
 
     A caller that goes on to use their `values` is refused where the storage has been freed.
     """
-    table = store.table
-    addresses = table.locate(slots, tensors)
-    if doubtful := (addresses < 0).nonzero()[0].tolist():
+    if doubtful := store.table.misfits(slots, tensors):
         for i in doubtful:
-            check_shape(table, slots[i], values=values)
+            check_shape(store.table, slots[i], values=values)
         for i in doubtful:
             store.convert(int(slots[i]))
-        addresses[doubtful] = table.locate(slots[doubtful], [tensors[i] for i in doubtful])
-    return addresses
 
 
 def check_unclaimed(table: ParamTable, tensors: Iterable[Tensor]) -> None:
@@ -92,7 +88,7 @@ def check_unclaimed(table: ParamTable, tensors: Iterable[Tensor]) -> None:
 
 def unparked(table: ParamTable, slots: Ints, tensors: list[Tensor]) -> Ints:
     """Refuse a change of shape. Offloading code parks a parameter on empty data, which is none."""
-    doubtful = (table.locate(slots, tensors) < 0).nonzero()[0].tolist()
+    doubtful = table.misfits(slots, tensors)
     for i in (i for i in doubtful if tensors[i].numel()):
         check_shape(table, slots[i], values=False)
     return np.delete(slots, [i for i in doubtful if not tensors[i].numel()])

@@ -232,7 +232,7 @@ class StateStore:
 
         Where the slot has clocks, its counts may be behind them.
         """
-        if self.table.columns.planes[slot]:
+        if self.table.columns.planes.item(slot):
             state = self.take(slot).copy()
             self.drop(np.array([slot]))
             self.put(slot, state)

@@ -70,7 +70,7 @@ def plan_usual(
     if tensors:
         if (lane := layouts.lanes[index]) is None or not (backend := store.backends.get(lane)):
             return slots
-        for i in layouts.may_be_lazy[table.columns.layout[picked]].nonzero()[0] if doubtful else ():
+        for i in doubtful.tolist():
             if is_lazy_view(tensors[i]) or is_lazy_view(grads[i]):
                 return slots
         found = Found(picked, tensors, grads)
@@ -80,22 +80,25 @@ def plan_usual(
 
 
 def plan(
-    store: StateStore, found: Found, addresses: Ints, reading: Reading | None, into: list[Launch]
+    store: StateStore, found: Found, apart: list[int], reading: Reading | None, into: list[Launch]
 ) -> Mask:
-    """Add launches for what kernels cover among those with an address, and return their mask."""
+    """Add launches for what kernels cover, except at the positions `apart`. Returns their mask."""
     table, taken = store.table, np.zeros(len(found), np.bool_)
     if reading is None or not table.rule.packs:
         return taken
     kinds, keys = table.columns.layout[found.slots], table.columns.group[found.slots]
     counts = table.layouts.count[kinds]
-    lanes = table.layouts.lane[kinds] * ((reading.needed[keys] >= 0) & (addresses > 0))
+    lanes = table.layouts.lane[kinds] * (reading.needed[keys] >= 0)
+    lanes[apart] = 0
     for index, picked in split_by(lanes):
         lane = table.layouts.lanes[index]
         if lane is None or store.backends.route(lane)[0] is None:
             continue
         part = found if len(picked) == len(found) else found.at(picked)
+        is_located = (addresses := table.locate(part.slots, part.tensors)) > 0
+        part, picked, addresses = part.where(is_located), picked[is_located], addresses[is_located]
         spans = np.zeros((FIELDS, len(picked)), np.int64)
-        spans[PARAM], spans[COUNT], spans[GROUP] = addresses[picked], counts[picked], keys[picked]
+        spans[PARAM], spans[COUNT], spans[GROUP] = addresses, counts[picked], keys[picked]
         store.packer.describe(part.slots, spans)
         spans[GRAD] = _gradient_addresses(table, part)
         fit = (spans[GRAD] > 0) & ~_overlapping(spans, lane)

@@ -1,6 +1,5 @@
 """The gradients that a step would use, and which need a region step; clipping and clearing."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import attrs
@@ -61,7 +60,7 @@ def among(table: ParamTable, slots: Ints, *, clearing: bool = True) -> Found:
     tensors = table.tensors_at(slots)
     grads = [tensor.grad for tensor in tensors]
     keep = [grad is not None for grad in grads]
-    for i in table.columns.frozen[slots].nonzero()[0].tolist() if clearing else ():
+    for i in table.frozen_among(slots) if clearing else ():
         if keep[i] and not tensors[i].requires_grad:
             tensors[i].grad, keep[i] = None, False
     found = Found(slots, tensors, grads)
@@ -113,11 +112,7 @@ def _has_regions(table: ParamTable, store: StateStore, slot: int, grad: Tensor) 
 
 def check(table: ParamTable, found: Found) -> None:
     """Refuse gradients that the optimizer's own code would crash on."""
-    doubtful: Iterable[int] = range(len(found))
-    if table.probe and len(found):
-        kinds = table.columns.layout[found.slots]
-        doubtful = (table.probe.locate(found.grads, kinds, table.layouts.rows) < 0).nonzero()[0]
-    for i in doubtful:
+    for i in table.doubtful(found.slots, found.grads):
         check_gradient(table, found.tensors[i], grad := found.grads[i])
         check_index(table, found.tensors[i], grad)
 

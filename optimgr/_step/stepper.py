@@ -159,15 +159,14 @@ class Stepper:
         """Add to `launches`. Returns what is for the optimizer's own code, and the region steps."""
         table, store, rule = self._table, self._store, self._table.rule
         found = self._thawed(gradients.among(table, slots))
-        addresses = conform(store, found.slots, found.tensors, values=True)
+        conform(store, found.slots, found.tensors, values=True)
         regional, sparse = gradients.sort_out(table, store, found)
         steps, planned = self._plan_regions(found, regional, sparse, reading, overflow)
         if planned and len(planned) == len(found):
             return None, steps
         if len(regional) + len(sparse) < len(found):
             self._load_probe(len(found))
-        addresses[regional + sparse] = 0
-        taken = dense.plan(store, found, addresses, None if overflow else reading, launches)
+        taken = dense.plan(store, found, regional + sparse, None if overflow else reading, launches)
         taken[planned] = True
         if planned and taken.all():
             return None, steps
@@ -265,6 +264,7 @@ class Stepper:
     def _thawed(self, found: Found) -> Found:
         """One that was frozen and has been switched on by hand acts as in torch."""
         table = self._table
-        if len(slots := found.slots[table.columns.frozen[found.slots]]):
+        if frozen := table.frozen_among(found.slots):
+            slots = found.slots[frozen]
             Edit(self._store).run(Edit.thaw, slots[~table.frozen_now(slots)])
         return found

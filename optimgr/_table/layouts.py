@@ -9,7 +9,7 @@ from torch import Tensor
 
 from optimgr._arena.ledger import Blocks, Chunks, pitch_of
 from optimgr._columns import Columns, Ints, collector_paused, column
-from optimgr._kernels.layout import WIDTH, Facts, Layout, is_lazy_view, signature
+from optimgr._kernels.layout import WIDTH, Facts, Layout, signature
 from optimgr._kernels.tables import Lane
 
 
@@ -63,14 +63,10 @@ class Layouts(Columns):
         if probe is None:
             layouts = map(self._layouts.__getitem__, expected.tolist())
             return np.array(list(map(_address, tensors, layouts)), np.int64)
-        addresses: Ints = probe.locate(tensors, expected, self.rows)
-        for i in self.may_be_lazy[expected].nonzero()[0].tolist():
-            if addresses[i] > 0 and is_lazy_view(tensors[i]):
-                addresses[i] = -1
-        if len(doubtful := (addresses < 0).nonzero()[0]):
-            pairs = zip(doubtful.tolist(), expected[doubtful].tolist(), strict=True)
-            addresses[doubtful] = [_address(tensors[i], self._layouts[k]) for i, k in pairs]
-        return addresses
+        addresses, doubtful = probe.locate(tensors, expected, self.rows)
+        for i in doubtful:
+            addresses[i] = _address(tensors[i], self._layouts[expected.item(i)])
+        return addresses  # type: ignore[no-any-return]
 
 
 def _address(tensor: Tensor, layout: Layout) -> int:

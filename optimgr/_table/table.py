@@ -27,6 +27,7 @@ from optimgr._table.warmups import Warmups
 
 Tables: TypeAlias = Sequence["ParamTable"]  # One for each optimizer of a manager.
 _VACANT = cast(Tensor, None)
+_FEW = 6  # Tensors. Python checks that many in less time than numpy and the probe need to start.
 
 
 class Slots(Columns):
@@ -114,6 +115,17 @@ class ParamTable:
         """The address of each tensor that is laid out like its slot's parameter. See `Layouts`."""
         return self.layouts.locate(tensors, self.columns.layout[slots], self.probe)
 
+    def misfits(self, slots: Ints, tensors: list[Tensor]) -> list[int]:
+        """The positions of those that `locate` would not find as expected."""
+        doubtful = self.doubtful(slots, tensors)
+        return [i for i in doubtful if not self.layout_of(slots.item(i)).holds(tensors[i])]
+
+    def doubtful(self, slots: Ints, tensors: list[Tensor]) -> Sequence[int]:
+        """The positions of those that Python has to check, as the probe does not vouch for them."""
+        if self.probe is None or len(tensors) <= _FEW:
+            return range(len(tensors))
+        return self.probe.locate(tensors, self.columns.layout[slots], self.layouts.rows)[1]  # type: ignore[no-any-return]
+
     def everything(self) -> Ints:
         return np.flatnonzero(self.columns.group)
 
@@ -156,6 +168,13 @@ class ParamTable:
             if record and record.params[record.index(places[i])] is not tensors[slot]:
                 return False
         return True
+
+    def frozen_among(self, slots: Ints) -> list[int]:
+        """The positions of those that `freeze` has frozen."""
+        frozen = self.columns.frozen
+        if len(slots) <= _FEW:
+            return [i for i, slot in enumerate(slots.tolist()) if frozen.item(slot)]
+        return frozen[slots].nonzero()[0].tolist()
 
     def frozen_now(self, slots: Ints) -> Mask:
         """Frozen by `freeze`, and not since switched on by hand."""

@@ -3,14 +3,14 @@
 It reads no values, so it serves any device.
 """
 
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from optimgr._columns import Ints, Rows
 from optimgr._kernels.cpu.transfer import order_of
-from optimgr._kernels.layout import DEVICE, KIND, SHAPE, STRIDES
+from optimgr._kernels.layout import DEVICE, KIND, SHAPE, STRIDES, is_lazy_view
 from optimgr._kernels.tables import COUNT, FIELDS, GRAD, GROUP, PARAM, STATE, STEP
 from optimgr._native import objects, tensors as native
 from optimgr._native.compiler import kernel, pointer, prefetch, scratch
@@ -55,9 +55,12 @@ def delete(items: list[Any], indices: list[int]) -> None:
     del items[len(items) - len(indices) :]
 
 
-def locate(tensors: list[Tensor], kinds: Ints, layouts: Rows) -> Ints:
+def locate(tensors: list[Tensor], kinds: Ints, layouts: Rows) -> tuple[Ints, list[int]]:
+    """The address of each that has its layout, and the positions of those it cannot vouch for."""
     assert len(tensors) == len(kinds)
-    return cast(Ints, _locate(id(tensors), kinds, layouts, CONSTANTS))
+    kinds = np.ascontiguousarray(kinds, np.int32)
+    found, doubtful = _compiled[_locate](id(tensors), kinds, layouts, CONSTANTS)
+    return found, [i for i in doubtful.tolist() if found.item(i) < 0 or is_lazy_view(tensors[i])]
 
 
 def survey(tensors: list[Tensor], candidates: Ints, needed: Ints, *tables: Rows) -> tuple[Any, ...]:
@@ -88,13 +91,15 @@ def _address(tensor: Any, layout: Any, python: Any, found: Any) -> Any:
 
 @kernel
 def _locate(tensors: Any, kinds: Any, layouts: Any, constants: Any) -> Any:
-    """The address of each tensor in a list that has its layout, else -1."""
-    addresses, found = np.empty(len(kinds), np.int64), scratch(6)
+    addresses, doubtful = np.empty(len(kinds), np.int64), np.empty(len(kinds), np.int64)
+    found, count = scratch(6), 0
     for i in range(len(kinds)):
         tensor, python, addresses[i] = items_of(tensors)[i], constants[0], -1
         if not objects.is_sparse(tensor, python, found):
             addresses[i] = _address(tensor, layouts[kinds[i]], python, found)
-    return addresses
+        doubtful[count] = i
+        count += addresses[i] < 0 or layouts[kinds[i]].may_be_lazy
+    return addresses, doubtful[:count]
 
 
 @kernel
@@ -105,7 +110,7 @@ def _survey(lists: Any, candidates: Any, needed: Any, tables: Any, constants: An
     list `stepped`, and their gradients into `grads`, which keeps them alive.
 
     Returns the spans, their slots and then those that need a closer look, the spans' lane, how many
-    lack packed state, and how many may be lazy views. The lane is 0 if any share memory.
+    lack packed state, and which may be lazy views. The lane is 0 if any share memory.
     """
     (tensors, stepped, grads), (slots, layouts, blocks, chunks) = lists, tables
     python, found, links = constants[0], scratch(6), pointer(scratch(BATCH), 0)
@@ -142,7 +147,8 @@ def _survey(lists: Any, candidates: Any, needed: Any, tables: Any, constants: An
     spans, picked = np.zeros((FIELDS, total), np.int64), np.empty(total + others, np.int64)
     for i in range(others):
         picked[total + i] = unusual[i]
-    starts, lacking, doubtful = np.empty(total, np.int64), 0, 0
+    starts, doubtful = np.empty(total, np.int64), np.empty(total, np.int64)
+    lacking = doubts = 0
     for span in range(total):
         picked[span], starts[span] = touched[3 * span], touched[3 * span + 1]
         slot = slots[picked[span]]
@@ -156,14 +162,14 @@ def _survey(lists: Any, candidates: Any, needed: Any, tables: Any, constants: An
                 spans[STATE + plane, span] = address
                 address += layout.pitch
         lacking += needed[slot.group] & ~np.int64(slot.planes) != 0
-        doubtful += layout.may_be_lazy
+        doubtful[doubts], doubts = span, doubts + layout.may_be_lazy
 
     reached, order = 0, order_of(starts)
     for span in order:
         if starts[span] < reached:
             lane = 0
         reached = starts[span] + layouts[slots[picked[span]].layout].nbytes
-    return spans, picked, lane, lacking, doubtful
+    return spans, picked, lane, lacking, doubtful[:doubts]
 
 
-_compiled = {each: each for each in (_survey, objects.clear, objects.call_on_slices)}
+_compiled = {each: each for each in (_survey, _locate, objects.clear, objects.call_on_slices)}
