@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import Mapping
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -19,7 +19,7 @@ Group = Mapping[str, Any]
 Entry: TypeAlias = dict[str, Any]  # What `optimizer.state` has for one parameter.
 
 
-_PAIRS = ("betas", "etas", "step_sizes")
+_PAIRS, _OPTIONS = ("betas", "etas", "step_sizes"), attrgetter("options")
 
 
 class Kernel:
@@ -46,10 +46,10 @@ class Kernel:
         fields += [(key, "?") for key in switches]
         self.names = [key for key, _ in fields]
         self.record = np.dtype(fields, align=True)
-        self._write = struct.Struct("".join(code for _, code in fields)).pack_into
+        self._struct = struct.Struct("".join(code for _, code in fields) + "0d")  # Padded alike.
 
-    def write(self, group: Group, records: bytearray, row: int) -> tuple[Any, ...] | None:
-        """Fill in one record, and return its values. None if no kernel can step the group."""
+    def packed(self, group: Group) -> bytes | None:
+        """Its record. None if no kernel can step the group, whatever the values."""
         try:
             if obstacle(group):
                 return None
@@ -57,10 +57,13 @@ class Kernel:
             values: tuple[Any, ...] = self._read(given)
             for key in reversed(self._pairs):
                 values = *group[key], *values
-            self._write(records, row * self.record.itemsize, *values)
+            return self._struct.pack(*values)
         except (KeyError, TypeError, struct.error):
             return None
-        # Set by hand, such values make torch raise or take another branch.
+
+    def usable(self, record: bytes) -> tuple[Any, ...] | None:
+        """Its values. None for those that, set by hand, make torch raise or take another branch."""
+        values = self._struct.unpack(record)
         is_odd = min(values[: self._numbers]) < 0 or (self._has_betas and max(values[:2]) >= 1)
         return None if is_odd else values
 
@@ -88,12 +91,6 @@ class Reading(NamedTuple):
 
     options: NDArray[np.void]
     needed: Ints  # A bit for each plane, or -1 where no kernel can step the group.
-
-
-@functools.lru_cache(8)
-def _reading(kernel: Kernel, records: bytes, *needed: int) -> Reading:
-    """Options seldom change, and making the arrays takes longer than reading them."""
-    return Reading(np.frombuffer(bytearray(records), kernel.record), np.array(needed, np.int64))
 
 
 @attrs.frozen
@@ -203,14 +200,23 @@ class Rule:
     def read(self, groups: Mapping[int, Any]) -> Reading:
         """The `options` of some groups, each in the row of its key."""
         assert self.kernel is not None
-        size, (always, switched) = max(groups, default=0) + 1, self._switches
-        records, needed = bytearray(size * self.kernel.record.itemsize), [-1] * size
-        for key, group in groups.items():
-            if (values := self.kernel.write(group.options, records, key)) is not None:
-                needed[key] = always
+        return self._reading(
+            tuple(groups), *map(self.kernel.packed, map(_OPTIONS, groups.values()))
+        )
+
+    @functools.lru_cache(8)  # noqa: B019  A rule that has a kernel is never freed.
+    def _reading(self, keys: tuple[int, ...], *packed: bytes | None) -> Reading:
+        """The same values give the very same arrays, which nobody may change."""
+        assert self.kernel is not None
+        size, (always, switched) = max(keys, default=0) + 1, self._switches
+        records, needed = [bytes(self.kernel.record.itemsize)] * size, [-1] * size
+        for key, record in zip(keys, packed, strict=True):
+            if record and (values := self.kernel.usable(record)):
+                records[key], needed[key] = record, always
                 for bit, position in switched:
                     needed[key] |= bit if values[position] else 0
-        return _reading(self.kernel, bytes(records), *needed)
+        options = np.frombuffer(bytearray().join(records), self.kernel.record)
+        return Reading(options, np.array(needed, np.int64))
 
     def needed(self, group: Group) -> int:
         """A bit for each listed plane that a group's options call for."""
