@@ -1,10 +1,10 @@
 """Copies, look-ups and row sums in torch operations, for any device.
 
-Parts have no manager at hand, so large look-ups go through a kernel once any manager has loaded it.
+Parts have no manager at hand, so their look-ups go through a kernel once any manager has loaded it.
 With or without, the results are the same bit for bit.
 """
 
-from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -19,7 +19,15 @@ from optimgr._native.tensors import is_dispatch_watched
 # Measured on two cores: torch is as quick for fewer or wider rows, and takes twice as long or more
 # for many narrow ones.
 _MANY_ROWS, _NARROW_BYTES = 2048, 128
-gather_rows: Callable[[Tensor, Tensor], Tensor] | None = None  # The CPU backend's, once compiled.
+
+
+class LookUps(Protocol):
+    def are_within(self, address: int, count: int, size: int, /) -> bool: ...
+
+    def gathered(self, table: Tensor, rows: Tensor) -> Tensor: ...
+
+
+kernels: LookUps | None = None  # The CPU backend's, once compiled.
 
 
 def copy(transfer: Transfer) -> None:
@@ -52,13 +60,21 @@ def _ranges(starts: Ints, counts: Ints, device: torch.device) -> Tensor:
     return torch.arange(total, dtype=shifts.dtype, device=device).add_(expanded)
 
 
+def are_within(indices: Tensor, size: int) -> bool:
+    """Whether all are in `range(size)`, for a new copy of int64 indices on the CPU."""
+    if kernels and type(indices) is Tensor and (address := indices.data_ptr()):
+        return kernels.are_within(address, indices.numel(), size)
+    values = indices.numpy()  # As unsigned numbers, negative ones are the largest.
+    return not values.size or 0 <= values.item(values.view(np.uint64).argmax()) < size
+
+
 def gathered(table: Tensor, rows: Tensor) -> Tensor:
     """`table[rows]`, for rows that are within bounds."""
     fit = rows.numel() >= _MANY_ROWS and table.nbytes <= _NARROW_BYTES * table.shape[0]
     fit = fit and table.is_cpu and rows.is_cpu and rows.dtype is torch.int64
     fit = fit and not (table.requires_grad and torch.is_grad_enabled())
     fit = fit and not is_dispatch_watched() and is_one_stretch(table) and is_one_stretch(rows)
-    return gather_rows(table, rows) if fit and gather_rows else table.index_select(0, rows)
+    return kernels.gathered(table, rows) if fit and kernels else table.index_select(0, rows)
 
 
 def summed(rows: Tensor, values: Tensor, limit: int) -> tuple[Tensor, Tensor]:

@@ -64,7 +64,12 @@ class Clock(NamedTuple):
     fresh: bool = False  # Whether they, and planes that start late, are yet to be set.
 
 
-class Touch(NamedTuple):
+WHOLE: Sequence[Ranges] = ((),)  # One window, which cuts nothing.
+_NO_CLOCK = Clock()
+
+
+@attrs.define(eq=False)
+class Touch:
     """The step of some regions of one tensor, as they were given. All tensors are contiguous.
 
     An element is stepped once if it lies in the index or in any window, is allowed, and is not
@@ -73,17 +78,18 @@ class Touch(NamedTuple):
     """
 
     tensor: Tensor
-    group: int  # Row in the options.
-    planes: Sequence[Tensor | None]  # In the rule's order.
     depth: int  # Of the cells that are told apart. No region or mask is deeper.
-    index: Rows | None  # type: ignore[assignment]  # Nobody has checked its bounds.
+    index: Rows | None  # Nobody has checked its bounds.
     windows: Sequence[Ranges]  # If there is no index. None is empty.
     values: Sequence[Tensor]  # For the index or for each window, unless there is `dense`.
-    dense: Tensor | None
-    allowed: Tensor | None  # Boolean grids.
-    frozen: Tensor | None
-    grids: Sequence[Tensor]  # Each cell's int32 count and its scalars, which the step advances ...
-    clock: Clock  # ... or, without them, what all share.
+    dense: Tensor | None = None
+    allowed: Tensor | None = None  # Boolean grids.
+    frozen: Tensor | None = None
+    # The gradient has said all of the above. The rest is filled in as its state is found.
+    group: int = 0  # Row in the options.
+    planes: Sequence[Tensor | None] = ()  # In the rule's order.
+    grids: Sequence[Tensor] = ()  # Each cell's int32 count and scalars, which the step advances ...
+    clock: Clock = _NO_CLOCK  # ... or, without them, what all share.
     by_column: bool = False  # Whether the grids are of one row and stand for all. All is touched.
     skip: Tensor | None = None  # On a GPU: a float32 that, unless it is 0, calls the step off.
 

@@ -161,17 +161,24 @@ def fence(_: Any) -> Any:
     return types.void(), emit
 
 
-@intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    """Start loading a cache line. Any address is safe."""
+def _prefetching(locality: int) -> Any:
+    @intrinsic
+    def prefetch(_: Any, address: Any) -> Any:
+        """Start loading a cache line. Any address is safe."""
 
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        flag = ir.IntType(32)
-        signature = ir.FunctionType(ir.VoidType(), [BYTES, flag, flag, flag])
-        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], BYTES), flag(0), flag(3), flag(1)])
+        def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+            flag = ir.IntType(32)
+            signature = ir.FunctionType(ir.VoidType(), [BYTES, flag, flag, flag])
+            function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+            line = builder.inttoptr(args[0], BYTES)
+            builder.call(function, [line, flag(0), flag(locality), flag(1)])
 
-    return types.void(types.int64), emit
+        return types.void(types.int64), emit
+
+    return prefetch
+
+
+prefetch, prefetch_far = _prefetching(3), _prefetching(2)  # To the first level; to the second.
 
 
 @intrinsic

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from optimgr._errors import InvalidTypeError, InvalidValueError, OutOfRangeError
 from optimgr._kernels.devices import assert_within, sent
+from optimgr._kernels.reference import are_within
 from optimgr._regions.geometry import Cells, Masked, Region, Window
 
 _Item: TypeAlias = int | slice | EllipsisType | Tensor | list[int] | list[bool] | None
@@ -161,9 +162,8 @@ def _within(item: Any, size: int, dim: int, device: torch.device, eager: bool) -
     if eager and size and item.is_cuda:
         assert_within(item := item.to(device, torch.int64), size, from_end=True)
         return item % size
-    values = (item := item.to("cpu", torch.int64, copy=True)).numpy()
-    if values.size and not 0 <= values.item(values.view(np.uint64).argmax()) < size:
-        # As unsigned numbers, negative ones are the largest.
+    if not are_within(item := item.to("cpu", torch.int64, copy=True), size):
+        values = item.numpy()  # A tracer would refuse `int(item.min())`.
         item = _wrapped(item, int(values.min()), int(values.max()), size, dim)
     return item if device.type == "cpu" else sent(item, device)
 

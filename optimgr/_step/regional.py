@@ -10,15 +10,15 @@ import numpy as np
 from torch import Tensor
 
 from optimgr._kernels.devices import unless_out_of_memory
-from optimgr._kernels.tables import Backend, Clock, Lane, OutOfRange, Reached, Touch
+from optimgr._kernels.tables import WHOLE, Backend, Clock, Lane, OutOfRange, Reached, Touch
 from optimgr._native.tensors import increment_versions
 from optimgr._optimizers.rule import Entry, Reading
 from optimgr._state import Clocks, StateStore, binding, is_wide, number_in, show, steps_in
 from optimgr._step import warming
 from optimgr._step.overflow import Overflow
-from optimgr._step.touching import Given, stray_index
+from optimgr._step.touching import stray_index
 
-_STATELESS, _BY_GRIDS = Clock(), {wide: Clock(wide=wide) for wide in (False, True)}
+_BY_GRIDS = {wide: Clock(wide=wide) for wide in (False, True)}
 _TOUCH, _TENSOR, _PLANES = map(attrgetter, ("touch", "touch.tensor", "touch.planes"))
 
 
@@ -71,46 +71,48 @@ class Launches:
             return None
         return Route(group, needed, as_stock, self._lanes.setdefault(lane, (backend, []))[1])
 
-    def add(self, route: Route, slot: int, given: Given) -> None:
-        tensor, (group, needed, as_stock, drafts) = self._table.tensors[slot], route
-        skip = self._overflow.flag_on(tensor.device) if self._overflow else None
+    def add(self, route: Route, slot: int, touch: Touch) -> None:
+        """Fill in its group and its state."""
+        touch.group, needed, as_stock, drafts = route
+        if self._overflow:
+            touch.skip = self._overflow.flag_on(touch.tensor.device)
         if not needed:
-            touch = Touch(tensor, group, (), *given, (), _STATELESS, False, skip)
             return drafts.append(_Draft(touch, slot))
         rule, entry = self._rule, self._store.loosened(slot)
         change = binding.lacking(self._table, slot, entry, needed)
-        state, clocks = entry | change, None if as_stock else self._open(slot, given, skip)
+        state, clocks = entry | change, None if as_stock else self._open(slot, touch)
+        touch.planes = list(map(state.get, rule.plane_keys))
         scalars = list(map(state.__getitem__, rule.scalar_keys))
-        depth, grids, by_column, wide = given.depth, [], False, any(map(is_wide, scalars))
+        wide = any(map(is_wide, scalars))
         if clocks is None:
             count = steps_in(entry) if rule.counts_steps else rule.steps_taken(entry)
-            clock = Clock(count, list(map(number_in, scalars)), wide)
+            touch.clock = Clock(count, list(map(number_in, scalars)), wide)
         else:
             if change:
                 clocks = clocks.reopened()
             if scalars:
                 clocks = clocks.with_scalars(rule.scalar_keys, wide=wide)
             grids = [clocks.ticks, *map(clocks.scalars.__getitem__, rule.scalar_keys)]
-            clock, by_column = _BY_GRIDS[wide], clocks.rows > 0
-            depth = max(depth, clocks.ticks.ndim + by_column)
-            if not clocks.ticks.ndim:
-                count, scalars, grids = int(grids[0]), list(map(float, grids[1:])), []
-                clock = Clock(count, scalars, wide, fresh=count == 0)
-        if self._overflow and not grids:
+            if depth := clocks.ticks.ndim:
+                touch.grids, touch.clock, touch.by_column = grids, _BY_GRIDS[wide], clocks.rows > 0
+                touch.depth = max(touch.depth, depth + touch.by_column)
+            else:
+                count = int(grids[0])
+                touch.clock = Clock(count, list(map(float, grids[1:])), wide, fresh=count == 0)
+        if self._overflow and not touch.grids:
             self._overflow.rule_out()
-        planes = list(map(state.get, rule.plane_keys))
-        touch = Touch(tensor, group, planes, depth, *given[1:], grids, clock, by_column, skip)
         return drafts.append(_Draft(touch, slot, change, clocks))
 
-    def _open(self, slot: int, given: Given, skip: Tensor | None) -> Clocks | None:
+    def _open(self, slot: int, touch: Touch) -> Clocks | None:
         """The coarsest clocks that will do. None if the entry's own count will."""
         store, clocks = self._store, None
-        if given.is_whole and given.frozen is None:
-            clocks = store.open_columns(slot)
-        elif given.is_whole and given.frozen is not None and skip is None:
-            clocks = store.open_unfrozen(slot, given.frozen)
-        if clocks is None and (given.depth or store.has_clocks(slot)):
-            clocks = store.open_cells(slot, given.depth)
+        if touch.windows == WHOLE and touch.allowed is None:
+            if touch.frozen is None:
+                clocks = store.open_columns(slot)
+            elif touch.skip is None:
+                clocks = store.open_unfrozen(slot, touch.frozen)
+        if clocks is None and (touch.depth or store.has_clocks(slot)):
+            clocks = store.open_cells(slot, touch.depth)
         return clocks
 
     def plan(self) -> Iterator[Callable[[], None]]:
@@ -121,9 +123,8 @@ class Launches:
                 if self._table.warmups:
                     slots = np.array([draft.slot for draft in drafts])
                     options, rows = warming.in_kernels(self._table, slots, options)
-                    touches = [
-                        t._replace(group=row) for t, row in zip(touches, rows.tolist(), strict=True)
-                    ]
+                    for touch, row in zip(touches, rows.tolist(), strict=True):
+                        touch.group = row
                 try:
                     launch = backend.plan_regions(touches, options, lane)
                 except OutOfRange as error:

@@ -215,14 +215,14 @@ class Stepper:
                 with torch.no_grad():
                     if pieces := touching.as_pieces(table, slot, grad):
                         steps.append(cohorts.plan(table, self._store, slot, pieces))
-            elif given := touching.as_given(table, slot, grad):
-                kernels.add(route, slot, given)
+            elif touch := touching.as_given(table, slot, grad):
+                kernels.add(route, slot, touch)
         if regional:  # Also if nothing is touched, so that the optimizer's own code is not alone.
             steps.append(partial(table.mark_regional, [slots[i] for i in regional]))
         for i in sparse:
             route = kernels.route(slots[i], as_stock=True)
-            if route and (given := touching.as_stock(table, found.tensors[i], found.grads[i])):
-                kernels.add(route, slots[i], given)
+            if route and (touch := touching.as_stock(table, found.tensors[i], found.grads[i])):
+                kernels.add(route, slots[i], touch)
                 planned.append(i)
         return [*kernels.plan(), *steps], planned
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from optimgr._errors import ConflictError
 from optimgr._kernels.layout import is_one_stretch, require_memory
-from optimgr._kernels.tables import Ranges, Rows
+from optimgr._kernels.tables import WHOLE, Ranges, Rows, Touch
 from optimgr._native.tensors import sparse_entries
 from optimgr._regions import (
     Cells,
@@ -34,26 +33,8 @@ from optimgr._regions import (
 from optimgr._table import ParamTable
 from optimgr._verbs.regions import check_supported
 
-_WHOLE: Sequence[Ranges] = ((),)
-_Where = tuple[int, Rows | None, Sequence[Ranges], Sequence[Tensor]]  # As a `Given` begins.
-_EVERYWHERE: _Where = 0, None, _WHOLE, ()
-
-
-class Given(NamedTuple):
-    """The fields are those of a `Touch`."""
-
-    depth: int
-    index: Rows | None = None  # type: ignore[assignment]
-    windows: Sequence[Ranges] = ()
-    values: Sequence[Tensor] = ()
-    dense: Tensor | None = None
-    allowed: Tensor | None = None
-    frozen: Tensor | None = None
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether it touches all that is not frozen."""
-        return self.windows == _WHOLE and self.allowed is None
+_Where = tuple[int, Rows | None, Sequence[Ranges], Sequence[Tensor]]  # As in a `Touch`.
+_EVERYWHERE: _Where = 0, None, WHOLE, ()
 
 
 def as_pieces(table: ParamTable, slot: int, grad: Tensor) -> list[Piece]:
@@ -83,7 +64,7 @@ def used_values(table: ParamTable, slot: int, grad: Tensor) -> list[Tensor]:
     return used
 
 
-def as_given(table: ParamTable, slot: int, grad: Tensor) -> Given | None:
+def as_given(table: ParamTable, slot: int, grad: Tensor) -> Touch | None:
     """None if it is plain that nothing is touched. Nothing is sorted, summed or searched."""
     check_gradient(table, tensor := table.tensors[slot], grad)
     limits, allowed, frozen = _limits(table, slot, grad), None, table.frozen_cells.get(slot)
@@ -117,10 +98,10 @@ def as_given(table: ParamTable, slot: int, grad: Tensor) -> Given | None:
     if frozen is not None:
         depth, frozen = max(depth, frozen.ndim), frozen.contiguous()
     check_supported(table, tensor, depth)
-    return Given(depth, index, windows, values, dense, allowed, frozen)
+    return Touch(tensor, depth, index, windows, values, dense, allowed, frozen)
 
 
-def as_stock(table: ParamTable, tensor: Tensor, grad: Tensor) -> Given | None:
+def as_stock(table: ParamTable, tensor: Tensor, grad: Tensor) -> Touch | None:
     """A sparse gradient of a tensor that has no regions. None leaves it to torch."""
     indices, values = sparse_entries(grad)
     if grad.shape != tensor.shape or not (depth := indices.shape[0]) or not values.numel():
@@ -128,7 +109,7 @@ def as_stock(table: ParamTable, tensor: Tensor, grad: Tensor) -> Given | None:
     if depth > 1:
         check_index(table, tensor, grad)
         indices = sparse_piece(grad).region.cells(depth, grad.device).flat
-    return Given(depth, Rows(indices.contiguous(), depth), (), (_raw(values, tensor),))
+    return Touch(tensor, depth, Rows(indices.contiguous(), depth), (), (_raw(values, tensor),))
 
 
 def check_gradient(table: ParamTable, tensor: Tensor, grad: Tensor) -> None:

@@ -73,8 +73,8 @@ def main(target):
     for cls, dtype in variants_for(target):
         rule, lane = known.rule_for(cls), tables.Lane(torch.device("cpu"), dtype)
         backend, tensor = TritonBackend(rule), torch.zeros(4, dtype=dtype)
-        region = 1, tables.Rows(torch.arange(3), 1), (), [tensor], None, None, None
-        touch = tables.Touch(tensor, 0, [], *region, [tensor.int()], tables.Clock())
+        region = 1, tables.Rows(torch.arange(3), 1), (), [tensor]
+        touch = tables.Touch(tensor, *region, grids=[tensor.int()])
         for count, step, lr in cases:
             spans, options = np.ones((tables.FIELDS, count), np.int64), np.zeros(2, rule.record)
             spans[tables.STEP], options["lr"] = step, lr

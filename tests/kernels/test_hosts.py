@@ -194,6 +194,32 @@ def test_managers_step_from_several_threads_at_once():
         list(pool.map(lambda run: check(*run), [paired() for _ in range(3)]))
 
 
+@pytest.mark.parametrize("serial", [1, 2**31 - 3])
+def test_factors_that_one_step_leaves_behind_serve_no_other_options_or_dtype(monkeypatch, serial):
+    """Each run is at the age that the one before has just been at."""
+    monkeypatch.setattr(backend, "_desks", backend._Desks())
+    backend._desks._serial = serial
+    runs = [(torch.float32, 0.1), (torch.float64, 0.1), (torch.float64, 0.3), (torch.float32, 0.1)]
+    for dtype, lr in 2 * runs:
+        twins = twins_of(params := make_params((40, 3), dtype=dtype))
+        manager, stock = OptimizerManager(optim.Adam(params, lr)), optim.Adam(twins, lr)
+        check(manager, params, stock, twins)
+
+
+def test_options_that_change_in_place_are_read_again():
+    twins = twins_of(params := make_params((40, 3)))
+    options = {"lr": torch.tensor(0.1), "betas": [0.9, 0.99]}
+    manager, stock = OptimizerManager(optim.Adam(params)), optim.Adam(twins)
+    for optimizer in manager, stock:
+        optimizer.param_groups[0].update(options)
+    check(manager, params, stock, twins)
+    options["lr"].fill_(0.5)
+    check(manager, params, stock, twins)
+    options["betas"][0] = 0.3
+    check(manager, params, stock, twins)
+    assert [share.backend for share in manager.stats().backends] == ["numba"]
+
+
 def test_threads_are_started_from_python_where_torch_has_no_openmp(monkeypatch):
     started = []
 

@@ -17,7 +17,7 @@ MANY = reference._MANY_ROWS  # Fewer go through torch in any case.
 @pytest.fixture(params=[torch.bfloat16, torch.float32, torch.float64], ids=str)
 def dtype(request):
     NumbaBackend(known.ADAM).prepare(Lane(torch.device("cpu"), torch.float32), regional=True)
-    assert reference.gather_rows is not None
+    assert reference.kernels is not None
     return request.param
 
 
@@ -29,6 +29,20 @@ def test_gathering_equals_indexing(dtype, cell, count):
     picked = torch.randint(len(table), (count,), generator=generator)
     with threads(2):
         assert torch.equal(reference.gathered(table, picked), table[picked])
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.parametrize("size", [0, 1, 50, 2**62])
+@pytest.mark.usefixtures("dtype")
+def test_one_index_out_of_range_is_found_wherever_it_lies(monkeypatch, size, compiled):
+    if not compiled:
+        monkeypatch.setattr(reference, "kernels", None)
+    assert reference.are_within(torch.zeros(0, 3, dtype=torch.int64), size)
+    for index in -(2**63), -size - 1, -1, 0, size - 1, size, 2**63 - 1:
+        for place in 0, 17, 38:
+            indices = torch.zeros(39, dtype=torch.int64)
+            indices[place] = index
+            assert reference.are_within(indices.view(3, 13).t(), size) == (0 <= index < size)
 
 
 @pytest.mark.parametrize("limit", [1, 5, 4097, 1 << 40, 1 << 62])

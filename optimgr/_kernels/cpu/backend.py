@@ -25,17 +25,24 @@ _NONE = np.zeros(0, np.int64)
 class _Desks(threading.local):
     """Working memory for the threads of a launch. Pages are given only as they are used."""
 
-    memory, address, serial = _NONE, 0, 1
+    def __init__(self) -> None:
+        self._memory: list[Ints] = []  # A launch that was planned may still need an earlier one.
+        self._threads, self._address, self._serial = 0, 0, 1
+        self._last: tuple[Options | None, torch.dtype | None, int] = None, None, 0
 
-    def take(self, threads: int, groups: int) -> tuple[int, int, int]:
-        """The address of the first, their size, and a number for the first group."""
-        if self.serial + groups >= 1 << 31:
-            self.memory[:], self.serial = 0, 1
-        if self.memory.nbytes < threads * DESK_BYTES + 64:
-            self.memory = np.zeros(threads * DESK_BYTES // 8 + 8, np.int64)
-            self.address = self.memory.ctypes.data + -self.memory.ctypes.data % 64
-        self.serial += groups
-        return self.address, DESK_BYTES, self.serial - groups
+    def take(self, threads: int, options: Options, dtype: torch.dtype) -> tuple[int, int, int]:
+        """The address of the first, their size, and a number for the first group.
+
+        The very same options keep their numbers, and so the factors by age that are on the desks.
+        """
+        if threads > self._threads:
+            self._memory.append(memory := np.zeros(threads * DESK_BYTES // 8 + 8, np.int64))
+            self._threads, self._address = threads, memory.ctypes.data + -memory.ctypes.data % 64
+        if options is not self._last[0] or dtype is not self._last[1]:
+            if self._serial + len(options) >= 1 << 31:
+                self._memory[-1][:], self._serial = 0, 1
+            self._last, self._serial = (options, dtype, self._serial), self._serial + len(options)
+        return self._address, DESK_BYTES, self._last[2]
 
 
 _desks = _Desks()
@@ -52,12 +59,9 @@ class NumbaBackend:
         options, zero, desks = np.zeros(1, self._rule.record), _ZEROS[lane.dtype], (0, 0, 0)
         if regional:
             jobs = np.zeros(0, JOB)
-            transfer.gather(0, 0, 0, 0, 0, crew())
-            reference.gather_rows = _gather_rows
-            self._sort = compiled_for(flagging.sort, jobs, _NONE, _NONE)
-            found = compiled_for(
-                regions.step, jobs, _NONE, _NONE, _NONE, _NONE, options, zero, desks, crew()
-            )
+            reference.kernels = reference.kernels or _LookUps()
+            self._lay_out = compiled_for(flagging.lay_out, jobs)
+            found = compiled_for(regions.step, jobs, _NONE, 0, options, zero, desks, crew())
         else:
             spans = np.zeros((FIELDS, 2), np.int64)
             found = compiled_for(dense.step, spans, options, zero, True, desks, crew())
@@ -66,24 +70,20 @@ class NumbaBackend:
 
     def plan_spans(self, spans: Ints, options: Options, lane: Lane) -> Callable[[], None]:
         kernel, zero, team = self._kernels[lane.dtype, False], _ZEROS[lane.dtype], crew()
-        desks = _desks.take(team[1], len(options))
+        desks = _desks.take(team[1], options, lane.dtype)
         return partial(kernel, spans, options, zero, bool(self._rule.scalars), desks, team)
 
     def plan_regions(
         self, touches: Sequence[Touch], options: Options, lane: Lane
     ) -> Callable[[], Sequence[Reached]]:
-        jobs, (fork, threads) = Jobs(touches, self._rule.counts_steps), crew()
-        order, starts = np.empty(jobs.entries, np.int64), np.zeros(jobs.buckets, np.int64)
-        if jobs.entries and (wrong := self._sort(jobs.records, order, starts)) >= 0:
+        jobs, team, dtype = Jobs(touches, self._rule.counts_steps), crew(), lane.dtype
+        room, wrong = self._lay_out(jobs.records)
+        if wrong >= 0:
             raise OutOfRange(wrong)
-        team = fork, min(threads, jobs.work // dense.GRAIN + 1)
-        oldest, kernel = np.empty(jobs.slabs, np.int64), self._kernels[lane.dtype, True]
-        _desks.take(team[1], 0)
+        kernel, desks = self._kernels[dtype, True], _desks.take(team[1], options, dtype)
 
         def launch() -> Sequence[Reached]:
-            tables = jobs.records, order, starts, jobs.windows, oldest
-            desks = _desks.take(team[1], len(options))
-            kernel(*tables, options, _ZEROS[lane.dtype], desks, team)
+            kernel(jobs.records, room, jobs.windows, options, _ZEROS[dtype], desks, team)
             return jobs.reached()
 
         return launch
@@ -92,9 +92,16 @@ class NumbaBackend:
         transfer.copy(*work.addresses(), work.sizes.astype(np.int64, copy=False), crew())
 
 
-def _gather_rows(table: Tensor, picked: Tensor) -> Tensor:
-    (count,), (length, *cell) = picked.shape, table.shape
-    values = torch.empty((count, *cell), dtype=table.dtype, device="cpu")
-    addresses = values.data_ptr(), table.data_ptr(), picked.data_ptr()
-    transfer.gather(*addresses, count, table.nbytes // length, crew())
-    return values
+class _LookUps:
+    """See `reference.LookUps`."""
+
+    def __init__(self) -> None:
+        self.are_within = compiled_for(transfer.are_within, 0, 0, 0)
+        self._gather = compiled_for(transfer.gather, 0, 0, 0, 0, 0, crew())
+
+    def gathered(self, table: Tensor, rows: Tensor) -> Tensor:
+        (count,), (length, *cell) = rows.shape, table.shape
+        values = torch.empty((count, *cell), dtype=table.dtype, device="cpu")
+        addresses = values.data_ptr(), table.data_ptr(), rows.data_ptr()
+        self._gather(*addresses, count, table.nbytes // length, crew())
+        return values

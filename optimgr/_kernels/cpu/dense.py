@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from optimgr._kernels.cpu.loops import update_run
-from optimgr._kernels.cpu.team import shared
+from optimgr._kernels.cpu.team import GRAIN, shared
 from optimgr._kernels.tables import COUNT, FRESH, GRAD, GROUP, PARAM, SCALARS, STATE, STEP, WIDE
 from optimgr._native.compiler import parallel_kernel, pointer, prefetch, size_of
 from optimgr._native.subroutines import inlined
 
-GRAIN = 16_384  # Numbers per thread, below which waking it costs more than it saves.
 _LOOKAHEAD = 8  # Spans. Small ones lie apart, where the processor's prefetcher cannot follow.
 
 

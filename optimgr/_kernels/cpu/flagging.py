@@ -12,31 +12,53 @@ from optimgr._native.subroutines import called, inlined
 
 NARROW = 16  # Numbers. Cells with fewer go through a vector together.
 _MUCH = 8  # A slab is swept if more than one cell in this many is touched.
+_ROW_WORK = 32  # Numbers. A narrower row takes as long, to find and to fetch.
 BYTE, TICK = np.uint8(0), np.int32(0)
 
 
 @kernel
-def sort(jobs: Any, order: Any, starts: Any) -> Any:
-    """Order each index by bucket, keeping equal rows in turn. Returns a job out of range, or -1.
+def lay_out(jobs: Any) -> Any:
+    """Number the slabs and sort each index. Returns the room, and a job out of range or -1.
 
-    An item of `order` has a position in the index, and its row within the bucket. `starts` is zero.
+    It has a word for each slab, and then each job's entries and where its buckets start.
     """
+    words = 0
+    for job in jobs:
+        if job.entries:
+            job.slabs = job.strips = job.buckets * job.parts
+            job.work = job.entries * max(job.row, _ROW_WORK)
+        job.first_slab, words = words, words + job.slabs
+    for job in jobs:
+        job.first_entry, job.first_bucket = words, words + job.entries
+        words += job.entries + job.buckets + 2
+    room = np.empty(words, np.int64)
     for number in range(len(jobs)):
-        job = jobs[number]
-        index, shift, first = pointer(job.index, 0), job.shift, job.first_bucket
-        rows = job.total // job.row
-        for i in range(job.entries):
-            if not 0 <= index[i] < rows:
-                return number
-            starts[first + (index[i] >> shift) + 2] += 1
-        starts[first] = starts[first + 1] = job.first_entry
-        for bucket in range(first + 2, first + 2 + job.buckets):
-            starts[bucket] += starts[bucket - 1]
-        for i in range(job.entries):
-            bucket = first + (index[i] >> shift) + 1
-            order[starts[bucket]] = i * SLAB + (index[i] & (1 << shift) - 1)
-            starts[bucket] += 1
-    return -1
+        if not _sort(jobs[number], np.int64(room.ctypes.data)):
+            return room, number
+    return room, -1
+
+
+@inlined
+def _sort(job: Any, room: Any) -> Any:
+    """By bucket, keeping equal rows in turn. False if a row is out of range.
+
+    An entry has a position in the index, and its row within the bucket.
+    """
+    index, shift, rows = pointer(job.index, 0), job.shift, job.total // job.row
+    entries, starts = pointer(room, 0), pointer(room + 8 * job.first_bucket, 0)
+    fill_bytes(room + 8 * job.first_bucket, 0, 8 * (job.buckets + 2))
+    for i in range(job.entries):
+        if not 0 <= index[i] < rows:
+            return False
+        starts[(index[i] >> shift) + 2] += 1
+    starts[0] = starts[1] = job.first_entry
+    for bucket in range(2, job.buckets + 2):
+        starts[bucket] += starts[bucket - 1]
+    for i in range(job.entries):
+        bucket = (index[i] >> shift) + 1
+        entries[starts[bucket]] = i * SLAB + (index[i] & (1 << shift) - 1)
+        starts[bucket] += 1
+    return True
 
 
 @inlined

@@ -2,11 +2,13 @@
 
 import functools
 import math
+from array import array
 from collections.abc import Sequence
 from operator import attrgetter, mul
 from struct import Struct
 from typing import NamedTuple, TypeVar
 
+import attrs
 import numpy as np
 import torch
 from torch import Tensor
@@ -37,9 +39,10 @@ WINDOW_FIELDS = 4
 _SECTIONS = [
     # `unit` numbers make a cell, and `row` belong to each entry of the index. `repeats` stretches
     # of `total` numbers have the same clocks, and each `band` of them has `strips` slabs.
-    "total unit row first_repeat repeats band shift bucket slab parts buckets",
-    "group values dense most_ticks first_bucket first_slab",
-    "index entries listed first_entry windows first_window window_fields slabs strips skipped",
+    "total unit row repeats band shift bucket slab parts buckets",
+    "first_repeat first_slab first_entry first_bucket",  # The kernels fill these in.
+    "group values dense most_ticks index entries listed",
+    "windows first_window window_fields work slabs strips skipped",
     "allowed allowed_repeat frozen frozen_repeat",
     "plane0 plane1 plane2",
     "ticks grid0 grid1",  # Where clocks are read.
@@ -48,9 +51,12 @@ _SECTIONS = [
 ]
 _NAMES = " ".join(_SECTIONS).split()
 JOB = np.dtype([*((name, "i8") for name in _NAMES), ("scalar0", "f8"), ("scalar1", "f8")])
-_CUT, _HEAD, _WHERE, _MASKS, _THREE, *_ = (Struct(f"{len(each.split())}q") for each in _SECTIONS)
+_CUT, _FIRSTS, _HEAD, _WINDOWS, _MASKS, _THREE, *_ = (
+    Struct(f"{len(each.split())}q") for each in _SECTIONS
+)
 _CLOCK, _RESULT = Struct("3q2d"), Struct(f"{JOB.itemsize - 24}xq2d")
-_NO_MASKS, _NO_PLANES, _NO_GRIDS = bytes(_MASKS.size), bytes(_THREE.size), bytes(2 * _THREE.size)
+_NO_WINDOWS, _NO_MASKS, _NO_PLANES = (bytes(each.size) for each in (_WINDOWS, _MASKS, _THREE))
+_NO_GRIDS, _NO_INDEX = 2 * _NO_PLANES, (0, 0, 0)
 _START, _STEP = attrgetter("start"), attrgetter("step")
 
 
@@ -70,19 +76,18 @@ class _Cut(NamedTuple):
 
 
 class Jobs:
-    """The tables of one launch. `work` is about how many numbers it steps."""
+    """The tables of one launch. `windows` is the address of their fields."""
 
     def __init__(self, touches: Sequence[Touch], counts_steps: bool) -> None:
-        self.entries = self.buckets = self.slabs = self.work = 0
         self._most_ticks = 2**31 - 1 if counts_steps else 1
-        self._windows: list[int] = []
+        self._windows = array("q")
         self._sections: list[bytes] = []
         self._kept: list[object] = [touches]
         for touch in touches:
             self._add(touch)
         self._bytes = bytearray().join(self._sections)
         self.records = np.frombuffer(self._bytes, JOB)
-        self.windows = np.array(self._windows, np.int64)
+        self.windows = self._windows.buffer_info()[0]
 
     def reached(self) -> list[Reached]:
         """After the launch."""
@@ -94,18 +99,22 @@ class Jobs:
         if index and cut.row > cut.unit > SLAB:  # A slab must not reach into two such cells.
             # Clamped, or a row far out of range could overflow into range.
             rows = Rows(index.flat.clamp(-1, cut.sizes[0] // cut.row), index.depth)
-            return self._add(self._keep(touch._replace(index=rows.deepened(tensor.shape, depth))))
+            deeper = attrs.evolve(touch, index=rows.deepened(tensor.shape, depth))
+            return self._add(self._keep(deeper))
         memory = tensor.data_ptr(), 0 if touch.dense is None else touch.dense.data_ptr()
+        rows_at = _NO_INDEX
+        if index:
+            listed = touch.values[0].data_ptr() if touch.values else 0
+            rows_at = index.flat.data_ptr(), index.flat.numel(), listed
         self._sections += (
             cut.section,
-            _HEAD.pack(touch.group, *memory, self._most_ticks, self.buckets, self.slabs),
-            self._index(index.flat, touch.values, cut) if index else self._list(touch, cut),
+            _HEAD.pack(touch.group, *memory, self._most_ticks, *rows_at),
+            _NO_WINDOWS if index else self._list(touch, cut),
             _NO_MASKS if touch.allowed is touch.frozen is None else _masks(touch, cut),
             _addresses(*touch.planes) if touch.planes else _NO_PLANES,
             self._grids(touch.grids, cut) if touch.grids else _NO_GRIDS,
             _CLOCK.pack(clock.wide, clock.fresh, clock.count, *(*clock.scalars, 0.0, 0.0)[:2]),
         )
-        self.buckets += cut.buckets + 2
         return None
 
     def _grids(self, grids: Sequence[Tensor], cut: _Cut) -> bytes:
@@ -115,22 +124,15 @@ class Jobs:
             old = _addresses(*self._keep([grid.clone() for grid in grids]))
         return old + new
 
-    def _index(self, flat: Tensor, values: Sequence[Tensor], cut: _Cut) -> bytes:
-        count, first, slabs = flat.numel(), self.entries, cut.buckets * cut.parts
-        self.entries, self.slabs = first + count, self.slabs + slabs
-        self.work += count * max(cut.row, 32)
-        listed = values[0].data_ptr() if values else 0
-        return _WHERE.pack(flat.data_ptr(), count, listed, first, 0, 0, 0, slabs, slabs, 0)
-
     def _list(self, touch: Touch, cut: _Cut) -> bytes:
         count, first = len(touch.windows), len(self._windows)
         listing = _windows if count > 1 else _lone_window
-        words, work, slabs, strips, skipped = listing(cut, *touch.windows)
+        words, section = listing(cut, *touch.windows)
         self._windows += words
         if touch.values:
-            self._windows[first :: len(words) // count] = map(Tensor.data_ptr, touch.values)
-        self.work, self.slabs = self.work + work, self.slabs + slabs
-        return _WHERE.pack(0, 0, 0, 0, count, first, len(words) // count, slabs, strips, skipped)
+            addresses = array("q", map(Tensor.data_ptr, touch.values))
+            self._windows[first :: len(words) // count] = addresses
+        return _WINDOWS.pack(count, first, len(words) // count, *section)
 
     def _keep(self, item: T) -> T:
         self._kept.append(item)
@@ -148,12 +150,12 @@ def _cut(shape: torch.Size, is_complex: bool, depth: int, indexed: int | None, a
     slab = min(bucket := row << shift, SLAB // unit * unit or SLAB)
     cuts = bucket, slab, -(-bucket // slab), 0 if indexed is None else -(-total // bucket)
     band = max(SLAB // total, _BAND)
-    section = _CUT.pack(total, unit, row, 0, repeats, band, shift, *cuts)
+    section = _CUT.pack(total, unit, row, repeats, band, shift, *cuts) + bytes(_FIRSTS.size)
     return _Cut(section, sizes, unit, row, repeats, band, *cuts)
 
 
-def _windows(cut: _Cut, *windows: Ranges) -> tuple[list[int], int, int, int, int]:
-    """Their fields without addresses, their work, and the job's `slabs`, `strips` and `skipped`."""
+def _windows(cut: _Cut, *windows: Ranges) -> "tuple[array[int], tuple[int, ...]]":
+    """Their fields without addresses, and the job's `work`, `slabs`, `strips` and `skipped`."""
     sizes, strides = cut.sizes[: len(windows[0]) + 1], cut.sizes[1:]
     forms = [_lines(sizes, *map(len, each), *map(_STEP, each)) for each in windows]
     words, fields, work, low, high = list[int](), max(map(len, forms)), 0, sizes[0], 0
@@ -167,7 +169,7 @@ def _windows(cut: _Cut, *windows: Ranges) -> tuple[list[int], int, int, int, int
         at // cut.bucket * cut.parts + at % cut.bucket // cut.slab for at in (low, high - 1)
     )
     strips, bands = last + 1 - first, -(-cut.repeats // cut.band)
-    return words, work * cut.repeats, strips * bands, strips, first
+    return array("q", words), (work * cut.repeats, strips * bands, strips, first)
 
 
 _lone_window = functools.lru_cache(1024)(_windows)  # Mostly all of a tensor, step after step.

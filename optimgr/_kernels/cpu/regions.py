@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from optimgr._kernels.cpu.fetching import AHEAD, prefetch_row, prefetch_state
+from optimgr._kernels.cpu.fetching import AHEAD, prefetch_rows, prefetch_state
 from optimgr._kernels.cpu.flagging import (
     BYTE,
     NARROW,
@@ -23,29 +23,24 @@ from optimgr._kernels.cpu.flagging import (
 )
 from optimgr._kernels.cpu.jobs import FACTORS, FLAGS, PICKED, RUNS, SUMS
 from optimgr._kernels.cpu.loops import WIDTH, update_cells, update_run
-from optimgr._kernels.cpu.team import shared
+from optimgr._kernels.cpu.team import GRAIN, shared
 from optimgr._native.compiler import fill_bytes, on_stack, parallel_kernel, pointer, size_of
 from optimgr._native.subroutines import called, inlined
 
 
 @parallel_kernel
 def step(
-    jobs: Any,
-    order: Any,
-    starts: Any,
-    windows: Any,
-    oldest: Any,
-    options: Any,
-    zero: Any,
-    desks: Any,
-    crew: Any,
+    jobs: Any, room: Any, windows: Any, options: Any, zero: Any, desks: Any, crew: Any
 ) -> None:
     """Leaves in each job the highest count that it reached, with that cell's scalars.
 
-    `oldest` has room for each slab.
+    `room` is from `lay_out`. Its word for each slab takes the highest count in that.
     """
-    lists = np.int64(order.ctypes.data), np.int64(starts.ctypes.data), np.int64(windows.ctypes.data)
-    _share(crew, len(oldest), 1, (jobs, lists, oldest, options, zero, desks))
+    work = slabs = 0
+    for job in jobs:
+        work, slabs = work + job.work, slabs + job.slabs
+    team = crew[0], min(crew[1], work // GRAIN + 1)
+    _share(team, slabs, 1, (jobs, np.int64(room.ctypes.data), windows, options, zero, desks))
     for job in jobs:
         if not job.ticks:
             ages, clock = (desks[0], desks[2] + job.group), _clock(job, 0)
@@ -55,8 +50,8 @@ def step(
             continue
         found = job.first_slab
         for slab in range(job.first_slab, job.first_slab + job.slabs):
-            found = slab if oldest[slab] > oldest[found] else found
-        job.count = oldest[found]
+            found = slab if room[slab] > room[found] else found
+        job.count = room[found]
         if job.count and job.grid0:
             cell = _extent(job, found)[1] // job.unit
             while pointer(job.new_ticks, TICK)[cell] != job.count:
@@ -71,34 +66,36 @@ def _share(
     low: Any,
     high: Any,
     jobs: Any,
-    lists: Any,
-    oldest: Any,
+    room: Any,
+    windows: Any,
     options: Any,
     zero: Any,
     desks: Any,
 ) -> None:
-    number, desk, starts = 0, desks[0] + thread * desks[1], pointer(lists[1], 0)
+    number, desk, words = 0, desks[0] + thread * desks[1], pointer(room, 0)
     for slab in range(low, high):
         while slab >= jobs[number].first_slab + jobs[number].slabs:
             number += 1
-        job, oldest[slab] = jobs[number], 0
+        job, words[slab] = jobs[number], 0
         bucket, start, stop = _extent(job, slab)
         at = job.first_bucket + (bucket if job.entries else 0)
-        entries = lists[0], starts[at], starts[at + 1]
+        entries = room, words[at], words[at + 1]
+        if job.entries and (slab == low or slab == job.first_slab):  # No slab has looked ahead.
+            prefetch_rows(job, room, entries[1], AHEAD, size_of(zero))
         if job.entries and entries[1] == entries[2]:
             continue
         here = desk, start, stop, (stop - start + job.unit - 1) // job.unit
         if job.entries:
             runs = flag_rows(job, zero, here, entries, start - bucket * job.bucket)
         else:
-            runs = flag_windows(job, zero, here, lists[2])
+            runs = flag_windows(job, zero, here, windows)
         job = on_stack(job)
         job.first_repeat = (slab - job.first_slab) // job.strips * job.band
         job.repeats = min(job.repeats, job.first_repeat + job.band)
         if runs < 0:
             note_run(desk, 0, 0, here[3], 0)
         o, ages = options[job.group], (desk, desks[2] + job.group)
-        oldest[slab] = _step(job, o, zero, ages, here, abs(runs), entries)
+        words[slab] = _step(job, o, zero, ages, here, abs(runs), entries)
 
 
 @inlined
@@ -160,9 +157,9 @@ def _step_picked(
         skip = start % job.unit + repeat * job.total  # A slab may start within a very wide cell.
         for turn in range(0 if job.entries else -AHEAD, found):
             if job.entries:  # Rows are far apart, so this looks beyond the slab.
-                for _ in range(min((last - entry) // (found - turn), AHEAD)):
-                    prefetch_row(job, order, entry, size)
-                    entry += 1
+                share = (last - entry) // (found - turn)
+                entry += share
+                prefetch_rows(job, order, entry, min(share, AHEAD), size)
             elif turn + AHEAD < found:
                 cell = picked[2 * (turn + AHEAD)] >> 1
                 prefetch_state(job, skip + cell * job.unit, cell, length, size)

@@ -22,6 +22,7 @@ from optimgr._native.compiler import BYTES
 from optimgr._native.subroutines import inlined, lowered
 from optimgr._native.symbols import openmp_fork
 
+GRAIN = 16_384  # Numbers to step per thread, below which waking it costs more than it saves.
 _SHARES_PER_THREAD = 8  # So that a thread that starts late or runs slowly holds nobody up.
 _INT = ir.IntType(32)
 _WORKER = ir.FunctionType(ir.VoidType(), [BYTES])

@@ -6,7 +6,7 @@ import numpy as np
 
 from optimgr._kernels.cpu.team import shared
 from optimgr._native import compiler
-from optimgr._native.compiler import copy_bytes, parallel_kernel, pointer, prefetch
+from optimgr._native.compiler import copy_bytes, kernel, parallel_kernel, pointer, prefetch
 from optimgr._native.subroutines import called
 
 _WIDEST_DIGIT = 11  # Bits. Its counts stay in the first-level cache.
@@ -71,6 +71,15 @@ def _copy(
         else:
             copy_bytes(target, source, size)
     compiler.fence()
+
+
+@kernel
+def are_within(address: Any, count: Any, size: Any) -> Any:
+    """Whether `count` indices are all in `range(size)`."""
+    indices, signs = pointer(address, 0), 0
+    for i in range(count):
+        signs |= indices[i] | size - 1 - indices[i]
+    return signs >= 0
 
 
 @parallel_kernel

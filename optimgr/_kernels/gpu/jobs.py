@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import attrs
 import numpy as np
 import torch
 from torch import Tensor
@@ -52,7 +53,7 @@ def _on_its_device(touch: Touch) -> Touch:
     device, index = touch.tensor.device, touch.index
     allowed, frozen = (m if m is None else m.to(device) for m in (touch.allowed, touch.frozen))
     index = index and index._replace(flat=index.flat.to(device))
-    return touch._replace(index=index, allowed=allowed, frozen=frozen)
+    return attrs.evolve(touch, index=index, allowed=allowed, frozen=frozen)
 
 
 def _describe(touch: Touch, size: int) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from torch import optim
 
 from optimgr._kernels import tables
 from optimgr._kernels.gpu.regions import STRETCH
-from optimgr._kernels.tables import Backend, Clock, Lane, Options, Rows, Touch, Transfer
+from optimgr._kernels.tables import Backend, Lane, Options, Rows, Touch, Transfer
 from optimgr._native.optimizers import step_without_hooks
 from optimgr._optimizers.rule import Rule
 
@@ -118,8 +118,8 @@ def check_regions(backend: Backend, rule: Rule, lane: Lane) -> None:
         grids = [ages, *(ages.float().fill_(_SCALAR) for _ in rule.scalars)]
         (values := grad[index])[3:-2] = 0  # The repeated row's first and last are left.
         region = (None, [(range(4),)], [grad]) if group else (Rows(index, 1), (), [values])
-        rest: Any = *region, None, None, frozen, grids, Clock()
-        touches.append(Touch(tensor, group, planes[: len(rule.planes)], 1, *rest))
+        rest: Any = *region, None, None, frozen, group, planes[: len(rule.planes)], grids
+        touches.append(Touch(tensor, 1, *rest))
     backend.plan_regions(touches, sample.options, lane)()
     clocks = torch.cat([torch.stack(list(touch.grids), 1)[:-1] for touch in touches])
     sample.compare(clocks.tolist(), expected)
