@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")  # In a step, it takes microseconds to parse or spell a device's name.
 # Where a storage's address is one that may be added to. On MPS it is the handle of a buffer.
 ADDRESSABLE = ("cpu", "cuda")
 # In the words of CUDA and Triton, of torch on a CPU, and of torch on Windows.

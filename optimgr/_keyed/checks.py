@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from optimgr._errors import ConflictError, InvalidTypeError, InvalidValueError
-from optimgr._kernels.devices import sent
+from optimgr._kernels.devices import CPU, sent
 from optimgr._kernels.layout import is_raw
 from optimgr._native.tensors import is_transformed
 
@@ -51,7 +51,7 @@ def ids(given: Any, device: torch.device) -> Tensor:
             "them as int64 from the start."
         )
     given = given if given.layout is torch.strided else given.to_dense()
-    return sent(given, torch.device("cpu"), torch.int64)
+    return sent(given, CPU, torch.int64)
 
 
 def values(given: Any, shape: tuple[int, ...], what: str) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from optimgr._columns import Ints
 from optimgr._copying import cloned
 from optimgr._edit import Edit, InPlace, resize_in_place
-from optimgr._kernels.devices import sent
+from optimgr._kernels.devices import CPU, sent
 from optimgr._native import signals
 from optimgr._native.tensors import has_aliases
 from optimgr._regions import Cells, Piece, RegionGradient, pieces_of
@@ -32,9 +32,7 @@ _ON_HOST = "_optimgr_rows"
 
 def on_device(rows: Ints, device: torch.device) -> Tensor:
     """It remembers them, so that nobody need wait to read them back."""
-    tensor = (
-        torch.from_numpy(rows) if device.type == "cpu" else sent(torch.from_numpy(rows), device)
-    )
+    tensor = torch.from_numpy(rows) if device == CPU else sent(torch.from_numpy(rows), device)
     vars(tensor)[_ON_HOST] = rows
     return tensor
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from optimgr._errors import InvalidTypeError, InvalidValueError, OutOfRangeError
-from optimgr._kernels.devices import assert_within, sent
+from optimgr._kernels.devices import CPU, assert_within, sent
 from optimgr._kernels.reference import are_within
 from optimgr._regions.geometry import Cells, Masked, Region, Window
 
@@ -162,10 +162,10 @@ def _within(item: Any, size: int, dim: int, device: torch.device, eager: bool) -
     if eager and size and item.is_cuda:
         assert_within(item := item.to(device, torch.int64), size, from_end=True)
         return item % size
-    if not are_within(item := item.to("cpu", torch.int64, copy=True), size):
+    if not are_within(item := item.to(CPU, torch.int64, copy=True), size):
         values = item.numpy()  # A tracer would refuse `int(item.min())`.
         item = _wrapped(item, int(values.min()), int(values.max()), size, dim)
-    return item if device.type == "cpu" else sent(item, device)
+    return item if device == CPU else sent(item, device)
 
 
 def _wrapped(item: Any, low: int, high: int, size: int, dim: int) -> Any:

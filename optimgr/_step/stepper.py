@@ -205,7 +205,8 @@ class Stepper:
         """Also returns the positions that need no other step."""
         if not (regional or sparse):
             return [], []
-        table, steps, planned = self._table, list[RegionStep](), regional.copy()
+        steps: list[RegionStep] = []
+        table, planned = self._table, regional.copy()
         kernels, slots = Launches(self._store, reading, overflow), found.slots.tolist()
         for i in regional:
             slot, grad = slots[i], found.grads[i]

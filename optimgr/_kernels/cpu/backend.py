@@ -14,6 +14,7 @@ from optimgr._kernels import reference
 from optimgr._kernels.cpu import dense, flagging, regions, transfer
 from optimgr._kernels.cpu.jobs import DESK_BYTES, JOB, Jobs
 from optimgr._kernels.cpu.team import crew
+from optimgr._kernels.devices import CPU
 from optimgr._kernels.tables import FIELDS, Lane, Options, OutOfRange, Reached, Touch, Transfer
 from optimgr._native.compiler import compiled_for
 from optimgr._optimizers.rule import Rule
@@ -101,7 +102,7 @@ class _LookUps:
 
     def gathered(self, table: Tensor, rows: Tensor) -> Tensor:
         (count,), (length, *cell) = rows.shape, table.shape
-        values = torch.empty((count, *cell), dtype=table.dtype, device="cpu")
+        values = torch.empty((count, *cell), dtype=table.dtype, device=CPU)
         addresses = values.data_ptr(), table.data_ptr(), rows.data_ptr()
         self._gather(*addresses, count, table.nbytes // length, crew())
         return values
