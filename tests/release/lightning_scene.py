@@ -57,4 +57,3 @@ def outcome(trainer):
 def write(folder):
     fit(2).save_checkpoint(folder / "lightning.ckpt")
     (folder / "callback.pickle").write_bytes(pickle.dumps(OptimizerManagerCallback(PLAN)))
-    return outcome(fit(4))

@@ -1,14 +1,17 @@
 """The runs behind the files that a release saved. They use nothing but public names.
 
-Gradients are products, which round alike on every processor. To pin a release, check it out beside
-this folder and run `python -m tests.release.scenes FOLDER` with it. Its files are never rewritten.
+Gradients are products and roots are numpy's, so that they round alike on every processor. To pin a
+release, check it out beside this folder and run `python -m tests.release.scenes FOLDER` with it.
+What it saved is never rewritten: on a folder that exists, that records only `outcomes.pt`.
 """
 
 import copy
 import pickle
 import sys
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler
@@ -48,6 +51,11 @@ def push(tensors):
             tensor.backward(tensor.detach() * 0.5)
 
 
+def exact_root(tensor):
+    """The last bit of torch's own differs between AMD and Intel, as it comes from MKL."""
+    return torch.as_tensor(np.sqrt(tensor.numpy()))
+
+
 class Scene:
     """The optimizer starts without the head."""
 
@@ -71,7 +79,8 @@ class Scene:
 
     def train(self, tensors=None):
         push([p for g in self.manager.groups for p in g.params] if tensors is None else tensors)
-        self.manager.step()
+        with mock.patch.object(torch.Tensor, "sqrt", exact_root):
+            self.manager.step()
         self.manager.zero_grad()
         self.scheduler.step()
 
@@ -151,16 +160,24 @@ def restored(scene):
 def write(folder):
     from tests.release import lightning_scene
 
-    folder.mkdir()
-    outcomes = {"lightning": lightning_scene.write(folder)}
+    if not folder.exists():
+        folder.mkdir()
+        lightning_scene.write(folder)
+        for kind in KINDS:
+            torch.save(Scene(kind).history().checkpoint(), folder / f"{kind}.pt")
+            scene = with_keepsakes(Scene(kind).history())
+            (folder / f"{kind}.pickle").write_bytes(pickle.dumps(vars(scene)))
+    outcomes = {"lightning": lightning_scene.outcome(lightning_scene.fit(4))}
     for kind in KINDS:
-        scene = Scene(kind).history()
-        torch.save(scene.checkpoint(), folder / f"{kind}.pt")
-        outcomes[f"{kind}.pt"] = scene.outcome()
-        scene = with_keepsakes(Scene(kind).history())
-        (folder / f"{kind}.pickle").write_bytes(pickle.dumps(vars(scene)))
-        outcomes[f"{kind}.pickle"] = scene.outcome()
-        outcomes[f"{kind} restored"] = restored(with_keepsakes(Scene(kind).history())).outcome()
+        saved, pickled = torch.load(folder / f"{kind}.pt"), (folder / f"{kind}.pickle").read_bytes()
+        scenes = {
+            kind: Scene(kind).history(),
+            f"{kind} restored": restored(with_keepsakes(Scene(kind).history())),
+            f"{kind}.pt": Scene(kind).resume(saved),
+            f"{kind}.pickle": Scene.of(pickle.loads(pickled)),
+            f"{kind}.pickle restored": restored(Scene.of(pickle.loads(pickled))),
+        }
+        outcomes |= {key: scene.outcome() for key, scene in scenes.items()}
     torch.save(outcomes, folder / "outcomes.pt")
 
 

@@ -30,7 +30,7 @@ def test_a_checkpoint_resumes(kind):
 
 @every_kind
 def test_the_same_calls_still_give_the_same_run(kind):
-    assert_as_released(Scene(kind).history().outcome(), f"{kind}.pt")
+    assert_as_released(Scene(kind).history().outcome(), kind)
 
 
 @every_kind
@@ -41,7 +41,7 @@ def test_a_pickled_manager_trains_on(kind):
 @every_kind
 def test_a_pickled_snapshot_restores_and_a_pickled_part_trains(kind):
     scene = scenes.restored(Scene.of(unpickled(f"{kind}.pickle")))
-    assert_as_released(scene.outcome(), f"{kind} restored")
+    assert_as_released(scene.outcome(), f"{kind}.pickle restored")
 
 
 @every_kind
