@@ -5,9 +5,14 @@ import sys
 import threading
 from contextlib import contextmanager
 
+from optimgr._columns import collector_paused
+
 
 def run_with(call, moment=0, action=None):
-    """Run `call`, with `action` at one moment at which Python could switch threads. Counts them."""
+    """Run `call`, with `action` at one moment at which Python could switch threads. Counts them.
+
+    The collector would add moments at random, in callbacks whose exceptions Python swallows.
+    """
     seen = 0
 
     def watch(_frame, event, _arg):
@@ -17,11 +22,12 @@ def run_with(call, moment=0, action=None):
             if seen == moment:
                 action()
 
-    sys.setprofile(watch)
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
+    with collector_paused():
+        sys.setprofile(watch)
+        try:
+            call()
+        finally:
+            sys.setprofile(None)
     return seen
 
 
