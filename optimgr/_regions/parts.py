@@ -92,8 +92,8 @@ class Parts:
 def _view(parameter: Tensor, window: Window, shape: tuple[int, ...]) -> Tensor:
     """A leaf of its own, since a view that comes out of a custom Function dies with a step."""
     values = window.read(parameter.detach())
-    leaf = (values if (extent := values.shape) == shape else values.view(shape)).detach()
-    origin = _Origin(parameter, window, extent, shape, _whereabouts(parameter))
+    leaf = (values if values.shape == shape else values.view(shape)).detach()
+    origin = _Origin(parameter, window, shape, _whereabouts(parameter))
     if not leaf.is_inference():
         origin.leaf = ref(leaf)
         native.hook_new_leaf(leaf.requires_grad_(), origin.drop_leftover, origin.hand_over)
@@ -108,7 +108,6 @@ class _Origin:
 
     parameter: Tensor
     window: Window
-    extent: torch.Size  # The window's.
     shape: tuple[int, ...]
     whereabouts: object
     leaf: "ref[Tensor]" = attrs.field(init=False)  # For the hooks, if it has any.
@@ -133,13 +132,14 @@ class _Origin:
         if not parameter.requires_grad or values is None:
             return
         if values.requires_grad and torch.is_grad_enabled():  # Under `create_graph`.
-            more = Spread.apply(values.to_dense().reshape(self.extent), window, parameter.detach())
+            values = values.to_dense().reshape(window.extent)
+            more = Spread.apply(values, window, parameter.detach())
             parameter.grad = more if parameter.grad is None else parameter.grad + more
         elif type(values) is RegionGradient or values.is_sparse:  # From a part of this part.
             among = window.cells(parameter.ndim, parameter.device)
             for cells, each in (piece.as_cells(leaf.ndim) for piece in pieces_of(values)):
                 deposit(parameter, Piece(attrs.evolve(among, flat=among.flat[cells.flat]), each))
-        elif all(extent := self.extent):
+        elif all(extent := window.extent):
             if values.shape != extent or values.requires_grad:
                 values = values.detach().reshape(extent)
             deposit(parameter, Piece(window, values))

@@ -11,6 +11,7 @@ from torch import Tensor
 from optimgr._arena import ledger
 from optimgr._columns import Ints, split_by
 from optimgr._copying import cloned
+from optimgr._kernels.devices import CPU
 from optimgr._kernels.layout import Layout
 from optimgr._optimizers.rule import Entry
 from optimgr._state.entries import conforming, is_small
@@ -42,7 +43,7 @@ def _read_packed(store: StateStore, slots: Ints, into: list[Entry], on_host: boo
     columns, layout = store.table.columns, store.table.layout_of(slots[0])
     keys = store.packer.keys(int(columns.planes[slots[0]]))
     pitch, count = ledger.pitch_of(layout.nbytes, layout.device), len(slots) * len(keys)
-    device = torch.device("cpu") if on_host else layout.device
+    device = CPU if on_host else layout.device
     flat = torch.empty(count * pitch, dtype=torch.uint8, device=device)
     strides = pitch // layout.dtype.itemsize, *(layout.strides or ())
     planes = iter(flat.view(layout.dtype).as_strided((count, *layout.shape), strides).unbind())

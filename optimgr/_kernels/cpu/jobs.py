@@ -72,7 +72,6 @@ class _Cut(NamedTuple):
     bucket: int
     slab: int
     parts: int
-    buckets: int
 
 
 class Jobs:
@@ -148,9 +147,10 @@ def _cut(shape: torch.Size, is_complex: bool, depth: int, indexed: int | None, a
     total, unit, row = sizes[0], sizes[depth], sizes[depth if indexed is None else indexed]
     shift = max(most // row, 1).bit_length() - 1  # A bucket has `2 ** shift` rows.
     slab = min(bucket := row << shift, SLAB // unit * unit or SLAB)
-    cuts = bucket, slab, -(-bucket // slab), 0 if indexed is None else -(-total // bucket)
-    band = max(SLAB // total, _BAND)
-    section = _CUT.pack(total, unit, row, repeats, band, shift, *cuts) + bytes(_FIRSTS.size)
+    cuts, band = (bucket, slab, -(-bucket // slab)), max(SLAB // total, _BAND)
+    buckets = 0 if indexed is None else -(-total // bucket)
+    section = _CUT.pack(total, unit, row, repeats, band, shift, *cuts, buckets)
+    section += bytes(_FIRSTS.size)
     return _Cut(section, sizes, unit, row, repeats, band, *cuts)
 
 

@@ -2,7 +2,7 @@
 
 `o` is a group's options. `zero` has the type in which numbers are stored, with uint16 standing for
 bfloat16. `ages` is the address of a thread's table of factors by age, and a number below 2 ** 31
-that no other group or launch has.
+that no other options or dtype have. Launches with the same ones share their entries.
 """
 
 from collections.abc import Iterator, Sequence
