@@ -94,6 +94,11 @@ class Touch:
     skip: Tensor | None = None  # On a GPU: a float32 that, unless it is 0, calls the step off.
 
 
+# What is new in a touch by rows from step to step: its index, its values and its clock's count.
+Feed: TypeAlias = tuple[Tensor, Tensor, int]
+Replan: TypeAlias = Callable[[Sequence[Feed], Options], Callable[[], Sequence[Reached]]]
+
+
 @functools.lru_cache(1024)
 def cell_sizes(shape: torch.Size, is_complex: bool) -> tuple[int, ...]:
     """The real numbers in a cell of each depth."""
@@ -139,7 +144,13 @@ class Backend(Protocol):
     def plan_regions(
         self, touches: Sequence[Touch], options: Options, lane: Lane
     ) -> Callable[[], Sequence[Reached]]:
-        """Check and allocate, and return the launch. The tensors do not overlap."""
+        """Check and allocate, and return the launch. The tensors do not overlap, and outlive it."""
+
+    def keep_plan(self, touches: Sequence[Touch], lane: Lane) -> Replan | None:
+        """If it can: `plan_regions` for touches by rows that differ from these only by a `Feed`.
+
+        It keeps no tensor, only addresses, and serves one launch at a time.
+        """
 
     def copy(self, transfer: Transfer) -> None:
         """Carry out `transfer`."""

@@ -127,12 +127,12 @@ class StateStore:
 
     def clocks(self, slot: int, *, looking: bool = False) -> Clocks | None:
         """The slot's clocks by cell, if it has any."""
-        return (held := self._held(slot, looking=looking)) and held.by_cell()
+        return (held := self.held_clocks(slot, looking=looking)) and held.by_cell()
 
     def has_clocks(self, slot: int) -> bool:
-        return self._held(slot) is not None
+        return self.held_clocks(slot) is not None
 
-    def _held(self, slot: int, *, looking: bool = False) -> Clocks | None:
+    def held_clocks(self, slot: int, *, looking: bool = False) -> Clocks | None:
         """As they are kept, after what the user did to the entry."""
         if (clocks := self._clocks.get(slot)) is None:
             return None
@@ -162,7 +162,7 @@ class StateStore:
 
     def _all_held(self) -> Iterator[tuple[int, Clocks]]:
         for slot in filter(self.table.columns.group.__getitem__, list(self._clocks)):
-            if held := self._held(slot, looking=True):
+            if held := self.held_clocks(slot, looking=True):
                 yield slot, held
 
     def grids(self) -> Iterator[Tensor]:
@@ -170,7 +170,7 @@ class StateStore:
         return (grid for _, held in self._all_held() for grid in held.all_grids)
 
     def grids_of(self, slot: int) -> list[Tensor]:
-        held = self._held(slot, looking=True)
+        held = self.held_clocks(slot, looking=True)
         return held.all_grids if held else []
 
     def had_uneven_clocks(self, slot: int) -> bool:
@@ -199,7 +199,7 @@ class StateStore:
 
     def amend(self, slot: int, items: Entry, offloaded: tuple[str, ...] | None = None) -> Entry:
         """Add to loose state or replace some of it, in the dict that it has."""
-        clocks, entry = self._held(slot), self.loose.setdefault(self.table.tensors[slot], {})
+        clocks, entry = self.held_clocks(slot), self.loose.setdefault(self.table.tensors[slot], {})
         entry.update(items)
         self.loose[self.table.tensors[slot]] = entry  # See `JointState`.
         if clocks is not None:
@@ -243,7 +243,7 @@ class StateStore:
 
     def open_unfrozen(self, slot: int, frozen: Tensor) -> Clocks | None:
         """One clock for all that is not `frozen`, if one will do."""
-        held = self._held(slot)
+        held = self.held_clocks(slot)
         if held and held.resting and held.resting[0] is frozen:
             return held
         if held and held.uneven_outside is frozen:
@@ -255,7 +255,7 @@ class StateStore:
 
     def open_columns(self, slot: int, depth: int = 0) -> Clocks | None:
         """Clocks of one row for all, at least `depth` deep within it, if they will do."""
-        held, tensor = self._held(slot), self.table.tensors[slot]
+        held, tensor = self.held_clocks(slot), self.table.tensors[slot]
         if held and held.rows and depth <= held.ticks.ndim:
             return held
         if (held and (held.resting or held.rows_differ)) or tensor.shape[1:].numel() < _LONG_ROW:

@@ -19,7 +19,7 @@ from optimgr._step.overflow import Overflow
 from optimgr._step.touching import stray_index
 
 _BY_GRIDS = {wide: Clock(wide=wide) for wide in (False, True)}
-_TOUCH, _TENSOR, _PLANES = map(attrgetter, ("touch", "touch.tensor", "touch.planes"))
+_SLOT, _TOUCH, _TENSOR, _PLANES = map(attrgetter, ("slot", "touch", "touch.tensor", "touch.planes"))
 
 
 class _Draft(NamedTuple):
@@ -40,6 +40,15 @@ class Route(NamedTuple):
     drafts: list[_Draft]  # Those of its lane.
 
 
+class Planned(NamedTuple):
+    """What went into one launch."""
+
+    slots: list[int]
+    touches: list[Touch]
+    backend: Backend
+    lane: Lane
+
+
 class Launches:
     """Gathers the tensors of one step, and allocates all that they need."""
 
@@ -50,6 +59,7 @@ class Launches:
         self._reading, self._overflow = reading, overflow
         self._routes: dict[tuple[int, int, bool], Route | None] = {}
         self._lanes: dict[Lane, tuple[Backend, list[_Draft]]] = {}
+        self.latest: Planned | None = None
 
     def route(self, slot: int, *, as_stock: bool) -> Route | None:
         """None if no kernel can step its regions or, `as_stock`, its sparse gradient."""
@@ -120,9 +130,9 @@ class Launches:
             for drafts in _apart(everyone):
                 assert self._reading is not None
                 touches, options = list(map(_TOUCH, drafts)), self._reading.options
+                self.latest = Planned(slots := list(map(_SLOT, drafts)), touches, backend, lane)
                 if self._table.warmups:
-                    slots = np.array([draft.slot for draft in drafts])
-                    options, rows = warming.in_kernels(self._table, slots, options)
+                    options, rows = warming.in_kernels(self._table, np.array(slots), options)
                     for touch, row in zip(touches, rows.tolist(), strict=True):
                         touch.group = row
                 try:

@@ -22,6 +22,7 @@ from optimgr._step.dense import Launch
 from optimgr._step.gradients import Found, Only
 from optimgr._step.overflow import Overflow, Overflowed
 from optimgr._step.regional import Launches
+from optimgr._step.routine import Routine
 from optimgr._table import ParamTable, keyed, layouts, options as opts
 
 Closure = Callable[[], Any]
@@ -36,6 +37,7 @@ class Stepper:
     def __init__(self, table: ParamTable, store: StateStore, guard: Guard) -> None:
         self._table, self._store, self._guard = table, store, guard
         self._thread = 0  # The one that is in `step`.
+        self._routine = Routine(store)
 
     @property
     def is_stepping(self) -> bool:
@@ -111,13 +113,16 @@ class Stepper:
             flag = vars(table.optimizer).get(native.FOUND_INF)
             # Kernels count a whole tensor's steps on the host, which cannot see the flag.
             overflow = None if flag is None else Overflow(flag)
-            due = warming.among(table, slots) if table.warmups else _NO_SLOTS
+            due = warming.among(table, slots) if (is_warming := bool(table.warmups)) else _NO_SLOTS
             if overflow is None:
                 slots = dense.plan_usual(table, store, slots, reading, launches)
             elif len(due):
                 overflow.rule_out()
             own, region_steps = None, _NO_STEPS
-            if len(slots) or not launches:
+            is_usual = overflow is None and not is_warming
+            if reading and is_usual and (again := self._routine.plan(slots, reading)):
+                region_steps = [again]
+            elif len(slots) or not launches:
                 own, region_steps = self._look_closer(slots, reading, overflow, launches)
             for launch in launches:
                 launch.bind()
@@ -225,7 +230,11 @@ class Stepper:
             if route and (touch := touching.as_stock(table, found.tensors[i], found.grads[i])):
                 kernels.add(route, slots[i], touch)
                 planned.append(i)
-        return [*kernels.plan(), *steps], planned
+        steps[:0] = kernels.plan()
+        is_all = (launch := kernels.latest) is not None and len(launch.slots) == len(found)
+        if launch and reading and is_all and not (overflow or table.warmups):
+            self._routine.learn(launch, reading)
+        return steps, planned
 
     def _hand_over(
         self, step: Callable[..., Any], closure: Closure | None, check: Closure, only: Only

@@ -103,13 +103,28 @@ def as_given(table: ParamTable, slot: int, grad: Tensor) -> Touch | None:
 
 def as_stock(table: ParamTable, tensor: Tensor, grad: Tensor) -> Touch | None:
     """A sparse gradient of a tensor that has no regions. None leaves it to torch."""
+    if (rows := as_rows(table, tensor, grad)) is None:
+        return None
+    depth, index, values = rows
+    return Touch(tensor, depth, Rows(index, depth), (), (values,))
+
+
+def as_rows(table: ParamTable, tensor: Tensor, grad: Tensor) -> tuple[int, Tensor, Tensor] | None:
+    """The depth, index and values of a gradient that lists some cells. None for any other."""
+    if grad.shape != tensor.shape:
+        return None
+    if type(grad) is RegionGradient:
+        _, rows, _, listed = _where(tensor, grad.terms, True) or _EVERYWHERE
+        return rows and (rows.depth, rows.flat, listed[0])
+    if not grad.is_sparse:
+        return None
     indices, values = sparse_entries(grad)
-    if grad.shape != tensor.shape or not (depth := indices.shape[0]) or not values.numel():
+    if not (depth := indices.shape[0]) or not values.numel():
         return None
     if depth > 1:
         check_index(table, tensor, grad)
         indices = sparse_piece(grad).region.cells(depth, grad.device).flat
-    return Touch(tensor, depth, Rows(indices.contiguous(), depth), (), (_raw(values, tensor),))
+    return depth, indices.contiguous(), _raw(values, tensor)
 
 
 def check_gradient(table: ParamTable, tensor: Tensor, grad: Tensor) -> None:

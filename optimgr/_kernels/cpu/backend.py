@@ -15,7 +15,17 @@ from optimgr._kernels.cpu import dense, flagging, regions, transfer
 from optimgr._kernels.cpu.jobs import DESK_BYTES, JOB, Jobs
 from optimgr._kernels.cpu.team import crew
 from optimgr._kernels.devices import CPU
-from optimgr._kernels.tables import FIELDS, Lane, Options, OutOfRange, Reached, Touch, Transfer
+from optimgr._kernels.tables import (
+    FIELDS,
+    Feed,
+    Lane,
+    Options,
+    OutOfRange,
+    Reached,
+    Replan,
+    Touch,
+    Transfer,
+)
 from optimgr._native.compiler import compiled_for
 from optimgr._optimizers.rule import Rule
 
@@ -77,10 +87,20 @@ class NumbaBackend:
     def plan_regions(
         self, touches: Sequence[Touch], options: Options, lane: Lane
     ) -> Callable[[], Sequence[Reached]]:
-        jobs, team, dtype = Jobs(touches, self._rule.counts_steps), crew(), lane.dtype
+        return self._plan(Jobs(touches, self._rule.counts_steps), lane.dtype, (), options)
+
+    def keep_plan(self, touches: Sequence[Touch], lane: Lane) -> Replan | None:
+        jobs = Jobs(touches, self._rule.counts_steps)
+        return None if jobs.copies else partial(self._plan, jobs, lane.dtype)
+
+    def _plan(
+        self, jobs: Jobs, dtype: torch.dtype, feeds: Sequence[Feed], options: Options
+    ) -> Callable[[], Sequence[Reached]]:
+        jobs.feed(feeds)
         room, wrong = self._lay_out(jobs.records)
         if wrong >= 0:
             raise OutOfRange(wrong)
+        team = crew()
         kernel, desks = self._kernels[dtype, True], _desks.take(team[1], options, dtype)
 
         def launch() -> Sequence[Reached]:

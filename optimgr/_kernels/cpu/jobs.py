@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from optimgr._kernels.cpu.loops import KEPT_BYTES, TABLE_BYTES
-from optimgr._kernels.tables import Ranges, Reached, Rows, Touch, cell_sizes
+from optimgr._kernels.tables import Feed, Ranges, Reached, Rows, Touch, cell_sizes
 
 T = TypeVar("T")
 
@@ -41,20 +41,22 @@ _SECTIONS = [
     # of `total` numbers have the same clocks, and each `band` of them has `strips` slabs.
     "total unit row repeats band shift bucket slab parts buckets",
     "first_repeat first_slab first_entry first_bucket",  # The kernels fill these in.
-    "group values dense most_ticks index entries listed",
+    "group values dense most_ticks",
     "windows first_window window_fields work slabs strips skipped",
     "allowed allowed_repeat frozen frozen_repeat",
     "plane0 plane1 plane2",
     "ticks grid0 grid1",  # Where clocks are read.
     "new_ticks new_grid0 new_grid1",  # Where they are written.
-    "wide fresh count",  # With the scalars: the one clock of a job without `ticks`, and the result.
+    # From `count` on, with the scalars: the one clock of a job without `ticks`, and the result.
+    "wide fresh index entries listed count",
 ]
 _NAMES = " ".join(_SECTIONS).split()
 JOB = np.dtype([*((name, "i8") for name in _NAMES), ("scalar0", "f8"), ("scalar1", "f8")])
 _CUT, _FIRSTS, _HEAD, _WINDOWS, _MASKS, _THREE, *_ = (
     Struct(f"{len(each.split())}q") for each in _SECTIONS
 )
-_CLOCK, _RESULT = Struct("3q2d"), Struct(f"{JOB.itemsize - 24}xq2d")
+_TAIL, _RESULT = Struct("6q2d"), Struct(f"{JOB.itemsize - 24}xq2d")
+_SIZE, _FEED_AT, _write_feed = JOB.itemsize, 8 * _NAMES.index("index"), Struct("4q").pack_into
 _NO_WINDOWS, _NO_MASKS, _NO_PLANES = (bytes(each.size) for each in (_WINDOWS, _MASKS, _THREE))
 _NO_GRIDS, _NO_INDEX = 2 * _NO_PLANES, (0, 0, 0)
 _START, _STEP = attrgetter("start"), attrgetter("step")
@@ -81,12 +83,19 @@ class Jobs:
         self._most_ticks = 2**31 - 1 if counts_steps else 1
         self._windows = array("q")
         self._sections: list[bytes] = []
-        self._kept: list[object] = [touches]
+        self.copies: list[object] = []  # Made for one launch.
         for touch in touches:
             self._add(touch)
         self._bytes = bytearray().join(self._sections)
         self.records = np.frombuffer(self._bytes, JOB)
         self.windows = self._windows.buffer_info()[0]
+
+    def feed(self, feeds: Sequence[Feed]) -> None:
+        """Put other rows into the records."""
+        at = _FEED_AT
+        for index, values, count in feeds:
+            _write_feed(self._bytes, at, index.data_ptr(), index.numel(), values.data_ptr(), count)
+            at += _SIZE
 
     def reached(self) -> list[Reached]:
         """After the launch."""
@@ -101,18 +110,18 @@ class Jobs:
             deeper = attrs.evolve(touch, index=rows.deepened(tensor.shape, depth))
             return self._add(self._keep(deeper))
         memory = tensor.data_ptr(), 0 if touch.dense is None else touch.dense.data_ptr()
-        rows_at = _NO_INDEX
+        rows_at, scalars = _NO_INDEX, (*clock.scalars, 0.0, 0.0)[:2]
         if index:
             listed = touch.values[0].data_ptr() if touch.values else 0
             rows_at = index.flat.data_ptr(), index.flat.numel(), listed
         self._sections += (
             cut.section,
-            _HEAD.pack(touch.group, *memory, self._most_ticks, *rows_at),
+            _HEAD.pack(touch.group, *memory, self._most_ticks),
             _NO_WINDOWS if index else self._list(touch, cut),
             _NO_MASKS if touch.allowed is touch.frozen is None else _masks(touch, cut),
             _addresses(*touch.planes) if touch.planes else _NO_PLANES,
             self._grids(touch.grids, cut) if touch.grids else _NO_GRIDS,
-            _CLOCK.pack(clock.wide, clock.fresh, clock.count, *(*clock.scalars, 0.0, 0.0)[:2]),
+            _TAIL.pack(clock.wide, clock.fresh, *rows_at, clock.count, *scalars),
         )
         return None
 
@@ -134,7 +143,7 @@ class Jobs:
         return _WINDOWS.pack(count, first, len(words) // count, *section)
 
     def _keep(self, item: T) -> T:
-        self._kept.append(item)
+        self.copies.append(item)
         return item
 
 

@@ -77,6 +77,9 @@ class TritonBackend:
 
         return run
 
+    def keep_plan(self, touches: Sequence[Touch], lane: Lane) -> None:
+        """Its tables and sorted indices lie on the device, and are made anew for each launch."""
+
     def copy(self, work: Transfer) -> None:
         if len(work.sizes):
             table, blocks = transfer.tabulate(work)
