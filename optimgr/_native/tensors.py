@@ -32,6 +32,8 @@ without_memory: Callable[..., Any] = private(
     "Tensor._make_wrapper_subclass",
     lambda *_, **__: require("parts", Tensor, "_make_wrapper_subclass"),
 )
+# A context in which autograd notes no view or write. `sparse_entries` takes a third as long there.
+unrecorded = private("_C._AutoDispatchBelowADInplaceOrView", torch.no_grad)
 F = TypeVar("F", bound=Callable[..., Any])
 _modes = private("_C._len_torch_dispatch_stack", lambda: 1)
 # Whether `torch.vmap` or another of `torch.func`'s transforms is running.

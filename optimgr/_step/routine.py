@@ -8,6 +8,7 @@ plan took for granted, and leaves the step to be planned in full if any of that 
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -19,14 +20,14 @@ from torch import Tensor
 from optimgr._columns import Ints
 from optimgr._kernels.layout import Layout
 from optimgr._kernels.tables import Feed, OutOfRange, Reached, Replan, Touch
-from optimgr._native.tensors import increment_versions
+from optimgr._native.tensors import increment_versions, unrecorded
 from optimgr._optimizers.rule import Entry, Reading
 from optimgr._regions import RegionGradient
 from optimgr._state import Clocks, StateStore, is_wide, show, steps_in
 from optimgr._step.regional import Planned
 from optimgr._step.touching import as_rows
 
-_FORM = attrgetter("shape", "dtype")
+_FORM, _NOTHING = attrgetter("shape", "dtype"), nullcontext()
 
 
 class _State(NamedTuple):
@@ -111,7 +112,9 @@ class Routine:
         plan, self._plan = self._plan, None
         if plan is None or reading.needed.tolist() != plan.needed or self._is_limited(plan.slots):
             return None
-        if (work := self._find(plan.members, slots)) is None or not self._holds(plan, work.written):
+        with unrecorded() if plan.sparse else _NOTHING:
+            work = self._find(plan.members, slots)
+        if work is None or not self._holds(plan, work.written):
             return None
         try:
             launch = plan.replan(work.feeds, reading.options)
