@@ -181,9 +181,9 @@ class Rule:
         plain = self.by_rows or not (group.get("weight_decay") or group.get("fused"))
         return (self.takes_sparse and plain) or not (self.stock or self.elementwise)
 
-    def has_sparse_kernel(self, group: Group, dtype: torch.dtype) -> bool:
+    def moves_only_rows(self, group: Group) -> bool:
         """Whether that is a step of the rows under one count. SGD's momentum moves others too."""
-        return self.takes_sparse and not (group.get("momentum") or dtype.is_complex)
+        return self.takes_sparse and not group.get("momentum")
 
     def needs_equal_ages(self, groups: list[dict[str, Any]]) -> bool:
         """Fused SGD cannot take a first step and a later one in the same call."""

@@ -75,7 +75,9 @@ class Launches:
         if needed < 0 or not (lane and layouts.is_contiguous.item(layout)):
             return None
         options = self._table.groups.by_key[group].options
-        if as_stock and not self._rule.has_sparse_kernel(options, layouts[layout].dtype):
+        if as_stock and (
+            layouts[layout].dtype.is_complex or not self._rule.moves_only_rows(options)
+        ):
             return None
         if not (backend := self._store.backends.get(lane, regional=True)):  # That may compile.
             return None

@@ -231,9 +231,10 @@ class Stepper:
                 kernels.add(route, slots[i], touch)
                 planned.append(i)
         steps[:0] = kernels.plan()
-        is_all = (launch := kernels.latest) is not None and len(launch.slots) == len(found)
-        if launch and reading and is_all and not (overflow or table.warmups):
-            self._routine.learn(launch, reading)
+        if reading and (latest := kernels.latest) and len(latest.slots) == len(found):
+            is_marked = all(table.columns.regional.item(slots[i]) for i in regional)
+            if is_marked and not (overflow or table.warmups):
+                self._routine.learn(latest, reading)
         return steps, planned
 
     def _hand_over(

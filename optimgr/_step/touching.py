@@ -114,8 +114,9 @@ def as_rows(table: ParamTable, tensor: Tensor, grad: Tensor) -> tuple[int, Tenso
     if grad.shape != tensor.shape:
         return None
     if type(grad) is RegionGradient:
-        _, rows, _, listed = _where(tensor, grad.terms, True) or _EVERYWHERE
-        return rows and (rows.depth, rows.flat, listed[0])
+        if (where := _where(tensor, grad.terms, True)) is None or (rows := where[1]) is None:
+            return None
+        return rows.depth, rows.flat, where[3][0]
     if not grad.is_sparse:
         return None
     indices, values = sparse_entries(grad)

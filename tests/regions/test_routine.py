@@ -109,6 +109,56 @@ def test_rows_that_reach_into_several_slabs_are_planned_each_time():
     assert_same(table, torch.stack(twins))
 
 
+@pytest.mark.parametrize("name", ["NAdam", "ASGD"])
+def test_an_index_into_a_lone_number_advances_its_scalars(name):
+    (cls, options), params = OPTIMIZERS[name], make_params(())
+    twins = twins_of(params)
+    manager, stock = OptimizerManager(cls(params, **options)), cls(twins, **options)
+    for _ in range(6):
+        (part(part(params[0])[None])[[0]].square().sum() + twins[0].square()).backward()
+        manager.step(), stock.step(), manager.zero_grad(), stock.zero_grad()
+    assert_trained_alike(manager, params, stock, twins)
+
+
+def test_each_step_of_a_part_counts_as_a_region_call_also_after_a_load():
+    (table,) = make_params((4, 2))
+    manager = OptimizerManager(optim.SGD([table]))
+    saved, store = manager.state_dict(), manager._team.stores[0]
+    for _ in range(4):
+        manager.load_state_dict(saved)
+        part(table)[[0, 1]].sum().backward()
+        manager.step(), manager.zero_grad()
+        assert store.table.columns.regional[store.table.slot_of(table)]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_sparse_tables_and_parts_share_a_plan_in_either_order(order):
+    params = make_params((4, 2), (4, 2))
+    twins = twins_of(params)
+    manager, stock = OptimizerManager(optim.Adagrad(params[::order])), optim.Adagrad(twins)
+    for _ in range(5):
+        for table, look_up in zip(params + twins, [by_part, *[by_embedding] * 3], strict=True):
+            look_up(table, torch.tensor([1, 2])).square().sum().backward()
+        planned = plans_made(manager.step)
+        stock.step(), manager.zero_grad(), stock.zero_grad()
+    assert not planned
+    assert_trained_alike(manager, params, stock, twins)
+
+
+def test_no_plan_is_kept_that_could_not_serve():
+    run = Run("Adam", by_part, with_routine=True)
+    run.step(option(amsgrad=False))  # Its plane stays in the state.
+    run.step()
+    assert run.manager._team.steppers[0]._routine._kept is None
+
+
+def test_a_backend_that_has_failed_since_is_not_used():
+    run = Run("Adam", by_part, with_routine=True)
+    assert not plans_made(run.step)
+    run.manager._team.stores[0].backends.failures["numba"] = "a compiler error"
+    assert plans_made(run.step)
+
+
 class Run:
     """Tables `a` and `b` train by rows, beside a dense tensor. `idle` has no gradient."""
 
@@ -153,7 +203,8 @@ class Run:
     def seen(self):
         managed = [p for p in self.params if p in self.manager]
         state = [(self.manager.state.get(p, {}), self.manager.step_counts(p)) for p in managed]
-        return copy.deepcopy([[p.detach() for p in self.params], state, self.kept])
+        flags = self.manager._team.tables[0].columns.regional.tolist()
+        return copy.deepcopy([[p.detach() for p in self.params], state, flags, self.kept])
 
     def each_item(self, change, *, planes):
         """Of the state of `a`. What it had stays alive, so that a write to that would show."""
@@ -246,6 +297,8 @@ CHANGES = {
     "more planes": option(momentum=0.5, amsgrad=True),
     "fewer planes": option(momentum=0, amsgrad=False),
     "no kernel": option(lr=-0.1),
+    "momentum for all": lambda run: run.manager.param_groups[0].update(momentum=0.5),
+    "differentiable": lambda run: run.manager.defaults.update(differentiable=True),
     # State, by hand
     "planes copied": lambda run: run.each_item(torch.clone, planes=True),
     "planes transposed": lambda run: run.each_item(torch.t, planes=True),
@@ -288,6 +341,9 @@ CHANGES = {
         run.a, "grad", sparse(torch.tensor([[8]]), torch.ones(1, 8), (8, 8))
     ),
 }
+# After these a plan may never be kept again, so what followed them would test nothing.
+FINAL = {"no kernel", "differentiable", "remove", "freeze"}
+FINAL |= {"planes cut", "count deleted", "data transposed"}
 SCENES = [
     ("Adam", by_part),
     ("Adam", by_embedding),
@@ -319,8 +375,7 @@ def test_a_change_between_steps_acts_as_if_each_were_planned_anew(name, look_up,
 @pytest.mark.parametrize("seed", range(4))
 def test_so_do_changes_in_any_order(name, look_up, seed):
     pick = random.Random(seed)
-    lasting = "no kernel", "planes cut", "count deleted", "remove", "freeze", "data transposed"
-    changes = pick.sample([call for key, call in CHANGES.items() if key not in lasting], 10)
+    changes = pick.sample([call for key, call in CHANGES.items() if key not in FINAL], 10)
     assert_alike(
         name, look_up, [c for each in changes for c in [each, *[None] * pick.randrange(4)]]
     )
@@ -335,9 +390,12 @@ def test_a_table_that_shrinks_until_its_layouts_number_is_used_again_has_its_new
         p.grad = sparse(*last, p.shape)
         planned = plans_made(manager.step)
     p.grad, before = None, (table.columns.rows.item(table.slot_of(p)), p.data_ptr())
-    while len(p) == 4999 or (table.columns.rows.item(table.slot_of(p)), p.data_ptr()) != before:
-        manager.prune(p, torch.arange(len(p) - 1), keep_order=False)
+    for rows in range(4998, 0, -1):
+        manager.prune(p, torch.arange(rows), keep_order=False)
+        if is_again := (table.columns.rows.item(table.slot_of(p)), p.data_ptr()) == before:
+            break
     p.grad = sparse(*last, p.shape)
+    assert is_again
     assert not planned
     with pytest.raises(OptimgrError, match="index outside its shape"):
         manager.step()
