@@ -59,10 +59,11 @@ class Columns:
 
     def give_back(self, ids: Ints) -> None:
         self._spare += ids.tolist()
-        self._bytes[ids] = 0
+        self._opaque[ids] = b""  # numpy pads it with zeros.
 
     def _hold(self, memory: NDArray[np.uint8]) -> None:
         self._bytes, self.rows = memory, memory.view(self._row)[:, 0]
+        self._opaque = memory.view(f"V{self._row.itemsize}")[:, 0]  # The quickest to index.
         vars(self).update({name: self.rows[name] for name in self._row.names or ()})
 
 

@@ -320,9 +320,9 @@ class Edit:
             self.release_owners(self.table.tensors_at(slots))
 
     def _remove(self, slots: Ints) -> None:
-        for tensor in self.table.tensors_at(slots):
+        for tensor in (tensors := self.table.tensors_at(slots)):
             tensor.grad = None
-        for tensor in self.table.tensors_at(slots) if self.store.roomy else ():
+        for tensor in tensors if self.store.roomy else ():
             self.store.roomy.pop(tensor, None)
         self.store.drop(slots)
         self.table.evict(slots)

@@ -37,8 +37,8 @@ def reserved_bytes(store: StateStore) -> int:
 def tidy(store: StateStore) -> None:
     """A portion of compaction, in proportion to what was freed since the last one."""
     loans, count, store.dropped = store.packer.loans, _RECALLS_PER_DROP * (store.dropped + 8), 0
-    oldest = list(islice(loans, count))
-    loans.update({slot: loans.pop(slot) for slot in oldest})  # In case they are still held.
+    for slot in (oldest := list(islice(loans, count))):
+        loans[slot] = loans.pop(slot)  # In case it is still held.
     _recall(store, oldest)
     store.packer.arena.tidy()
 

@@ -39,7 +39,7 @@ class Slots(Columns):
     regional = column(np.bool_)  # Whether a region call has ever named it.
     # These three are the `Packer`'s. They lie here, where a step finds them in one cache line.
     planes = column(np.uint8)
-    block = column(np.int32)
+    block = column(np.int64)  # It indexes, and numpy would first convert a narrower one.
     clock = column(np.int64)
 
 
@@ -131,6 +131,8 @@ class ParamTable:
 
     def by_group(self, slots: Ints) -> list[tuple[GroupRecord, Ints]]:
         """The listed among `slots`, each group's in the order that they came in."""
+        if len(slots) == 1 and self.columns.group.item(slot := slots.item()):
+            return [(self.record_of(slot), slots)]
         parts = split_by(self.columns.group[slots])
         return [(self.groups.by_key[key], slots[at]) for key, at in parts if key]
 
@@ -248,12 +250,12 @@ class ParamTable:
         self.tensors += repeat(_VACANT, self.columns.end - len(self.tensors))
         for slot, tensor in zip(listed := slots.tolist(), tensors, strict=True):
             self.tensors[slot], self._slots[id(tensor)] = tensor, slot
-        self.columns.layout[slots] = list(map(self.layouts.intern, layouts))
+        self.columns.layout[slots] = kinds = list(map(self.layouts.intern, layouts))
         first, self.serials_issued = self.serials_issued, self.serials_issued + len(slots)
         self.columns.serial[slots] = np.arange(first, self.serials_issued)
         self.membership_changed = True
         self.holds.forget_owners()
-        if not self.layouts.lane[self.columns.layout[slots]].all():
+        if not all(map(self.layouts.lane.item, set(kinds))):
             self.lazy.update(compress(listed, map(nn.parameter.is_lazy, tensors)))
         if self.tracker is not None:
             self.tracker.watch(listed)
@@ -449,7 +451,7 @@ class ParamTable:
 
     def _put_at(self, slots: Ints, record: GroupRecord, first: int) -> None:
         self.columns.group[slots] = record.key
-        self.columns.place[slots] = np.arange(first, first + len(slots))
+        self.columns.place[slots] = np.arange(first, first + len(slots), dtype=np.int32)
         self._roster = None
 
     def _note_departure(self, slots: Ints) -> None:

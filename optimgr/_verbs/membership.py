@@ -29,13 +29,14 @@ def add(edit: Edit, target: Target, asked: Request) -> Group | None:
     record = placement.for_new(asked.group, asked.options) if placement else None
     first: GroupRecord | None = None
     for table, slots in zip(tables, parts, strict=True):
+        if not len(slots):
+            continue
         for present, (slot, *_) in table.by_group(slots):
             is_elsewhere = to is not None and to.table is not table
             if is_elsewhere or (asked.group is not None and record is not present):
                 raise InvalidValueError(_already_managed(table, slot))
             opts.check_agrees(table, present, asked.options, partial(_already_managed, table, slot))
-        if len(slots):
-            new, first = targets.unmanaged([table], new), first or table.record_of(int(slots[0]))
+        new, first = targets.unmanaged([table], new), first or table.record_of(int(slots[0]))
     if not new:
         return first.handle if first else None
     if to is None or placement is None or record is None:

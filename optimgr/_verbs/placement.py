@@ -34,11 +34,11 @@ class Placement:
     def for_new(self, group: GroupRef | None, given: Options) -> GroupRecord:
         """The group for tensors that were not managed."""
         table, records = self._table, self._groups.records
+        if group is None and not given and records:
+            return records[0]
         given = self._checked(given)
         if existing := self._existing(group, given):
             return existing
-        if group is None and not given and records:
-            return records[0]
         first = opts.starting_options(table, records[0]) if records else self._groups.last_start
         wanted = {**self._own(first or table.optimizer.defaults), **given}
         rest, steady = {**wanted, "lr": None}, given.keys() - _DRIFTING
@@ -102,8 +102,9 @@ class Placement:
         self, to: GroupRecord, new: list[Tensor], names: Any, frozen: bool | None = None
     ) -> None:
         """Open the drafts and add checked tensors."""
-        self.set_up(to, new)
-        self.open()
+        if self.drafts:
+            self.set_up(to, new)
+            self.open()
         self._edit.add(new, to, names, frozen)
 
     def set_up(self, to: GroupRecord, new: list[Tensor]) -> None:
