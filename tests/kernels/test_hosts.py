@@ -228,7 +228,7 @@ def test_threads_are_started_from_python_where_torch_has_no_openmp(monkeypatch):
             started.append(self)
             return super().submit(*args)
 
-    monkeypatch.setattr(team, "_fork", team._IN_PYTHON)
+    monkeypatch.setattr(team, "_runtime", team._IN_PYTHON)
     monkeypatch.setattr(team, "ThreadPoolExecutor", Helpers)
     with threads(3):
         check(*paired())

@@ -10,6 +10,7 @@ from optimgr._kernels.tables import COUNT, FRESH, GRAD, GROUP, PARAM, SCALARS, S
 from optimgr._native.compiler import parallel_kernel, pointer, prefetch, size_of
 from optimgr._native.subroutines import inlined
 
+_STRIDE = 32  # Numbers. A share has whole ones, so that vectors do not straddle cache lines.
 _LOOKAHEAD = 8  # Spans. Small ones lie apart, where the processor's prefetcher cannot follow.
 
 
@@ -18,7 +19,7 @@ def step(spans: Any, options: Any, zero: Any, has_scalars: Any, desks: Any, crew
     ends, total = np.empty(spans.shape[1], np.int64), 0
     for span in range(len(ends)):
         ends[span] = total = total + spans[COUNT, span]
-    _share(crew, total, GRAIN, (spans, ends, options, zero, desks))
+    _share(crew, -(-total // _STRIDE), GRAIN // _STRIDE, (spans, ends, options, zero, desks))
     # Afterwards, since several threads may need the old ones.
     for span in range(len(ends) if has_scalars else 0):
         group, nowhere = spans[GROUP, span], (0, 0, 0, 0, False)
@@ -31,7 +32,8 @@ def step(spans: Any, options: Any, zero: Any, has_scalars: Any, desks: Any, crew
 def _share(
     thread: Any, low: Any, high: Any, spans: Any, ends: Any, options: Any, zero: Any, desks: Any
 ) -> None:
-    """Update the numbers from `low` to `high`, counted over all spans."""
+    """Update the strides from `low` to `high`, counted over all spans."""
+    low, high = low * _STRIDE, min(high * _STRIDE, ends[-1])
     span, last = 0, len(ends)
     while span < last:  # A bisection, as numba's own takes a second to compile.
         middle = (span + last) // 2

@@ -192,8 +192,10 @@ def update_run(
         values = step.gradient(grad, at, length, summed)
         step.update(here, values, factors, first=first, blank=blank)
 
-    for at in code.range(count & -WIDTH, WIDTH):
-        update(at, WIDTH)
+    for at in code.range(count & -16, 16):
+        update(at, 16)
+    with code.when(count & 8 != 0):
+        update(count & -16, WIDTH)
     for at in code.range(count & WIDTH - 1):
         update(at + (count & -WIDTH), 1)
     return [*advanced, *scalars[len(advanced) :]]

@@ -46,7 +46,7 @@ class Value:
     __truediv__, __rtruediv__ = _operator("fdiv"), _operator("fdiv", swapped=True)
     __and__, __or__, __xor__ = _operator("", "and_"), _operator("", "or_"), _operator("", "xor")
     __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
-    __floordiv__ = _operator("", "udiv")
+    __floordiv__, __mod__ = _operator("", "udiv"), _operator("", "urem")
     __lt__ = _operator("fcmp_ordered", "icmp_signed", "<")
     __gt__ = _operator("fcmp_ordered", "icmp_signed", ">")
     __eq__ = _operator("fcmp_ordered", "icmp_signed", "==")
