@@ -65,13 +65,18 @@ def show_each(entries: Sequence[Entry], key: str, numbers: Sequence[float]) -> N
 
 def tick(entries: Sequence[Entry], counts: Sequence[int]) -> None:
     """Add one to each entry's count, which makes it the matching one of `counts`."""
-    if tensors := [entry["step"] for entry in entries if isinstance(entry["step"], Tensor)]:
-        add_to_each(tensors, 1)
+    on_device = []
     for entry, count in zip(entries, counts, strict=True):
         if not isinstance(step := entry["step"], Tensor):
             entry["step"] += 1
-        elif not step.is_cpu:
-            remember(step, count)
+        elif step.is_cpu:
+            step.fill_(step.item() + 1)  # It takes half as long as adding.
+        else:
+            on_device.append((step, count))
+    if on_device:
+        add_to_each([step for step, _ in on_device], 1)
+    for step, count in on_device:
+        remember(step, count)
 
 
 def _is_on_device(held: Any) -> bool:

@@ -6,6 +6,7 @@ import attrs
 import numpy as np
 import torch
 
+from optimgr._arena import ledger
 from optimgr._columns import Ints, Mask, split_by
 from optimgr._kernels.layout import PLAIN_TYPES, has_memory, is_lazy_view
 from optimgr._kernels.tables import COUNT, FIELDS, GRAD, GROUP, PARAM, Backend, Lane
@@ -29,14 +30,14 @@ class Launch:
     found: Found
     spans: Ints
     reading: Reading
-    lacks_state: bool = True  # Whether any span may have state that is not packed, or none.
+    large: Ints | None = None  # If all others have their state packed, those too large for that.
     binding: Binding | None = None
     _step: Callable[[], None] = attrs.field(init=False)
 
     def bind(self) -> None:
-        if self.lacks_state:
+        if self.large is None or len(self.large):
             needed = self.reading.needed[self.spans[GROUP]]
-            self.binding = Binding(self.store, self.found.slots, needed, self.spans)
+            self.binding = Binding(self.store, self.found.slots, needed, self.spans, self.large)
         options, table = self.reading.options, self.store.table
         if table.warmups:
             options, self.spans[GROUP] = warming.in_kernels(table, self.found.slots, options)
@@ -63,8 +64,8 @@ def plan_usual(
         return slots
     layouts = table.layouts
     tables = table.columns.rows, layouts.rows, *store.packer.arena.tables
-    tensors, grads, spans, picked, index, lacking, doubtful = table.probe.survey(
-        table.tensors, slots, reading.needed, *tables
+    tensors, grads, spans, picked, index, lacking, large, doubtful = table.probe.survey(
+        table.tensors, slots, reading.needed, ledger.LARGEST_BLOCK, *tables
     )
     picked, unusual = picked[: len(tensors)], picked[len(tensors) :]
     if tensors:
@@ -75,7 +76,7 @@ def plan_usual(
                 return slots
         found = Found(picked, tensors, grads)
         store.packer.describe_scalars(picked, spans)
-        into.append(Launch(store, backend, lane, found, spans, reading, lacking > 0))
+        into.append(Launch(store, backend, lane, found, spans, reading, None if lacking else large))
     return unusual  # type: ignore[no-any-return]
 
 

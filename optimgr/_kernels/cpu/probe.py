@@ -28,7 +28,7 @@ def prepare(slots: Rows, layouts: Rows, blocks: Rows, chunks: Rows) -> None:
     increment_versions([])
     clear([], none)
     delete([], [])
-    survey([], none, none, slots, layouts, blocks, chunks)
+    survey([], none, none, 0, slots, layouts, blocks, chunks)
     # Their types never change, and working them out takes a twentieth of a small step.
     _compiled.update({each: each.get_overload(*each.signatures) for each in _compiled})
 
@@ -63,10 +63,14 @@ def locate(tensors: list[Tensor], kinds: Ints, layouts: Rows) -> tuple[Ints, lis
     return found, [i for i in doubtful.tolist() if found.item(i) < 0 or is_lazy_view(tensors[i])]
 
 
-def survey(tensors: list[Tensor], candidates: Ints, needed: Ints, *tables: Rows) -> tuple[Any, ...]:
+def survey(
+    tensors: list[Tensor], candidates: Ints, needed: Ints, largest: int, *tables: Rows
+) -> tuple[Any, ...]:
     """The usual tensors, their gradients, and all that the kernel returns."""
     lists: list[list[Tensor]] = [tensors, [], []]
-    found = _compiled[_survey](tuple(map(id, lists)), candidates, needed, tables, CONSTANTS)
+    found = _compiled[_survey](
+        tuple(map(id, lists)), candidates, needed, largest, tables, CONSTANTS
+    )
     return *lists[1:], *found
 
 
@@ -103,14 +107,17 @@ def _locate(tensors: Any, kinds: Any, layouts: Any, constants: Any) -> Any:
 
 
 @kernel
-def _survey(lists: Any, candidates: Any, needed: Any, tables: Any, constants: Any) -> Any:
+def _survey(
+    lists: Any, candidates: Any, needed: Any, largest: Any, tables: Any, constants: Any
+) -> Any:
     """Make spans of the `candidates` whose gradient is in no way unusual, in one pass over them.
 
     `tensors` is a list by slot, and `needed` has each group's planes. The usual ones go into the
     list `stepped`, and their gradients into `grads`, which keeps them alive.
 
     Returns the spans, their slots and then those that need a closer look, the spans' lane, how many
-    lack packed state, and which may be lazy views. The lane is 0 if any share memory.
+    lack the packed state that they could have, which need more than the `largest` block, and which
+    may be lazy views. The lane is 0 if any share memory.
     """
     (tensors, stepped, grads), (slots, layouts, blocks, chunks) = lists, tables
     python, found, links = constants[0], scratch(6), pointer(scratch(BATCH), 0)
@@ -148,7 +155,7 @@ def _survey(lists: Any, candidates: Any, needed: Any, tables: Any, constants: An
     for i in range(others):
         picked[total + i] = unusual[i]
     starts, doubtful = np.empty(total, np.int64), np.empty(total, np.int64)
-    lacking = doubts = 0
+    large, lacking, outsized, doubts = np.empty(total, np.int64), 0, 0, 0
     for span in range(total):
         picked[span], starts[span] = touched[3 * span], touched[3 * span + 1]
         slot = slots[picked[span]]
@@ -156,12 +163,15 @@ def _survey(lists: Any, candidates: Any, needed: Any, tables: Any, constants: An
         spans[PARAM, span], spans[GRAD, span] = starts[span], touched[3 * span + 2]
         spans[COUNT, span], spans[GROUP, span] = layout.count, slot.group
         spans[STEP, span] = slot.clock + 1
-        address = chunks[block.chunk].base + block.offset
+        address, size = chunks[block.chunk].base + block.offset, 0
         for plane in range(COUNT - STATE):
+            size += layout.pitch * (needed[slot.group] >> plane & 1)
             if slot.planes >> plane & 1:
                 spans[STATE + plane, span] = address
                 address += layout.pitch
-        lacking += needed[slot.group] & ~np.int64(slot.planes) != 0
+        if needed[slot.group] & ~np.int64(slot.planes):
+            large[outsized] = span
+            outsized, lacking = outsized + (size > largest), lacking + (size <= largest)
         doubtful[doubts], doubts = span, doubts + layout.may_be_lazy
 
     reached, order = 0, order_of(starts)
@@ -169,7 +179,7 @@ def _survey(lists: Any, candidates: Any, needed: Any, tables: Any, constants: An
         if starts[span] < reached:
             lane = 0
         reached = starts[span] + layouts[slots[picked[span]].layout].nbytes
-    return spans, picked, lane, lacking, doubtful[:doubts]
+    return spans, picked, lane, lacking, large[:outsized], doubtful[:doubts]
 
 
 _compiled = {each: each for each in (_survey, _locate, objects.clear, objects.call_on_slices)}
