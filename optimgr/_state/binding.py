@@ -16,7 +16,7 @@ from optimgr._state.numbers import is_wide, number_in, show_each, steps_in, tick
 from optimgr._state.state_store import StateStore
 from optimgr._table import ParamTable
 
-_NONE = np.zeros(0, np.int64)
+_NONE: Ints = np.zeros(0, np.int64)
 
 
 class Binding:

@@ -235,6 +235,22 @@ def test_threads_are_started_from_python_where_torch_has_no_openmp(monkeypatch):
     assert len(started) == 2 * 3  # Helpers, steps.
 
 
+def test_the_shares_of_threads_that_cannot_be_started_are_stepped_too(monkeypatch):
+    class Unwilling(ThreadPoolExecutor):
+        def submit(self, *_):
+            raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(team, "_runtime", team._IN_PYTHON)
+    monkeypatch.setattr(team, "ThreadPoolExecutor", Unwilling)
+    with threads(5):
+        check(*paired())
+
+
+def test_openmp_may_start_fewer_threads_than_torch_asks_for():
+    script = PRELUDE + "torch.set_num_threads(4); check(); print(*stepped_by())"
+    assert run_python("-c", script, env={**os.environ, "OMP_THREAD_LIMIT": "2"}) == "numba\n"
+
+
 def test_the_number_of_threads_changes_no_bit():
     results = []
     for count in (1, 2, 5):

@@ -226,6 +226,11 @@ def test_results_do_not_depend_on_the_number_of_threads(cls, options):
     assert_same(results[1:], results[:1] * 2, exact=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_every_remainder_of_a_vector_is_stepped_once(dtype):
+    compare(optim.AdamW, {}, make_params(*[(size,) for size in range(1, 50)], dtype=dtype))
+
+
 def test_a_step_writes_nothing_beside_a_parameter():
     memory = torch.zeros(70_100)
     params = [nn.Parameter(memory[1:34]), nn.Parameter(memory[35:70_036])]

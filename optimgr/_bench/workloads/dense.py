@@ -144,6 +144,7 @@ WORKLOADS = (
         for name in ("adadelta", "adamax", "asgd", "rprop")
     ),
     _dense("few-large", tensors=400, size=65_536, steps=20),
+    _dense("few-medium", tensors=8, size=200_000, steps=200),
     _model("distilgpt2", list(distilgpt2()), steps=7),
     _model("resnet18", list(resnet18()), steps=20),
 )

@@ -29,6 +29,7 @@ from optimgr._kernels.cpu.vectors import (
 )
 
 WIDTH = 8  # Numbers in a vector.
+_LINE = 2 * WIDTH  # Where nothing is permuted. With AVX-512 that takes one instruction, not two.
 _AGES, _ENTRY = 4096, 32  # An entry has a tag, and three factors at most.
 TABLE_BYTES = _AGES * _ENTRY
 _GROUP = 4 * WIDTH  # Cells that are skipped together. Fewer would make that hard to predict.
@@ -192,10 +193,10 @@ def update_run(
         values = step.gradient(grad, at, length, summed)
         step.update(here, values, factors, first=first, blank=blank)
 
-    for at in code.range(count & -16, 16):
-        update(at, 16)
-    with code.when(count & 8 != 0):
-        update(count & -16, WIDTH)
+    for at in code.range(count & -_LINE, _LINE):
+        update(at, _LINE)
+    with code.when(count & WIDTH != 0):
+        update(count & -_LINE, WIDTH)
     for at in code.range(count & WIDTH - 1):
         update(at + (count & -WIDTH), 1)
     return [*advanced, *scalars[len(advanced) :]]
@@ -218,17 +219,19 @@ def update_cells(
     oldest, has_late = code.variable(places * 0), any(p.starts_late for p in step.rule.planes)
 
     # The bits of a cell's number that say where its factors are kept. Repeats need them all.
-    ring = where(has_clocks, where(job.repeats == 1, code.constant(2 * _GROUP - 1, I64), -1), 0)
+    ring = where(job.repeats == 1, code.constant(2 * _GROUP - 1, I64), -1)
+    ring = where(has_clocks, ring, _LINE - 1)
 
     def is_wanted(group: Value) -> Any:
         """The desk has flags beyond `count`. One that is set costs only time."""
         return (code.load(flags + group, I64, _GROUP // 8) != 0).any()
 
     def kept(done: Value, place: int) -> Any:
-        return room + ((done & ring) * _KEPT + place * WIDTH) * bytes_in(step.kind)
+        at = (done & ring & -_LINE) * _KEPT + place * _LINE + (done & ring & WIDTH)
+        return room + at * bytes_in(step.kind)
 
-    def live(done: Value) -> Any:
-        return code.load(flags + done, I8, WIDTH).to(I32)
+    def live(done: Value, length: int = WIDTH) -> Any:
+        return code.load(flags + done, I8, length).to(I32)
 
     def tick(done: Value) -> Values:
         """The factors, and last whether a cell is new, if that matters."""
@@ -246,17 +249,20 @@ def update_cells(
 
     def update(at: Value, live: Value, *factors: Value) -> None:
         here = [address + (start * job.unit + at) * step.size for address in addresses]
-        values = step.gradient(grad, at, WIDTH, summed)
+        values = step.gradient(grad, at, live.length, summed)
         first, factors = (factors[-1], factors[:-1]) if has_late else (live, factors)
         step.update(here, values, factors, first=first != 0, live=live)
 
-    def vectors(group: Value) -> Iterator[Value]:
-        for done in code.range(where(count - group < _GROUP, count - group, _GROUP), WIDTH):
+    def size_of(group: Value) -> Value:
+        return where(count - group < _GROUP, count - group, _GROUP)
+
+    def vectors(group: Value, length: int = WIDTH) -> Iterator[Value]:
+        for done in code.range(size_of(group), length):
             yield group + done
 
-    def recalled(done: Value) -> Values:
-        known = (code.load(kept(done, i), step.kind, WIDTH) for i in range(len(factors)))
-        return [live(done), *known]
+    def recalled(done: Value, length: int = WIDTH) -> Values:
+        known = (code.load(kept(done, i), step.kind, length) for i in range(len(factors)))
+        return [live(done, length), *known]
 
     for repeat in code.range(job.repeats - job.first_repeat):
         skip = (job.first_repeat + repeat) * job.total
@@ -267,10 +273,10 @@ def update_cells(
                     for place, factor in enumerate(factors := tick(done)):
                         code.store(kept(done, place), factor)
             with code.when(ahead != 0), code.when(is_wanted(group := ahead - _GROUP)):
-                with code.when(job.unit == 1):
-                    for done in vectors(group):
-                        update(skip + done, *recalled(done))
-                with code.when(job.unit != 1):
+                with code.when(by_lines := (job.unit == 1) & (size_of(group) & WIDTH == 0)):
+                    for done in vectors(group, _LINE):
+                        update(skip + done, *recalled(done, _LINE))
+                with code.when(~by_lines):
                     for done in vectors(group):
                         at, held = skip + done * job.unit, recalled(done)
                         scaled = code.variable(places * inverse)
