@@ -60,10 +60,10 @@ def test_a_warm_step_tries_to_pack_nothing(monkeypatch):
     pair.check()
 
 
-def test_a_small_one_is_packed_again_after_a_look():
+@pytest.mark.parametrize("seen", range(len(SHAPES)))
+def test_only_what_fits_a_block_is_packed_after_a_look(seen):
     pair = Pair(optim.Adam, {})
-    for param in pair.params:
-        assert pair.manager.state[param]["step"] == 3
+    assert pair.manager.state[pair.params[seen]]["step"] == 3
     train(pair.sides, 1)
     table = pair.manager._team.tables[0]
     blocks = table.columns.block[table.slots_of(pair.params)]
