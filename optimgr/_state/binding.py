@@ -66,9 +66,9 @@ class Binding:
         """Large tensors have emptied the caches by now, so lists are quicker here than numpy."""
         rule, at = self._store.table.rule, self._at
         held = list(map(self._store.entry, self._loose))
+        addresses = iter(self._find_planes(held, needed))
         taken = steps_in if rule.counts_steps else rule.steps_taken
         spans[STEP][at] = self._counts = [taken(entry) + 1 for entry in held]
-        addresses = iter(self._find_planes(held, needed))
         bits = range(COUNT - STATE)
         listed = [next(addresses) if need >> bit & 1 else 0 for need in needed for bit in bits]
         for bit in bits:

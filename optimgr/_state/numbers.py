@@ -65,17 +65,17 @@ def show_each(entries: Sequence[Entry], key: str, numbers: Sequence[float]) -> N
 
 def tick(entries: Sequence[Entry], counts: Sequence[int]) -> None:
     """Add one to each entry's count, which makes it the matching one of `counts`."""
-    on_device = []
+    others = []
     for entry, count in zip(entries, counts, strict=True):
         if not isinstance(step := entry["step"], Tensor):
             entry["step"] += 1
-        elif step.is_cpu:
+        elif step.is_cpu and step.is_floating_point():
             step.fill_(step.item() + 1)  # It takes half as long as adding.
         else:
-            on_device.append((step, count))
-    if on_device:
-        add_to_each([step for step, _ in on_device], 1)
-    for step, count in on_device:
+            others.append((step, count))
+    if others:
+        add_to_each([step for step, _ in others], 1)
+    for step, count in others:
         remember(step, count)
 
 

@@ -30,14 +30,14 @@ class Launch:
     found: Found
     spans: Ints
     reading: Reading
-    large: Ints | None = None  # If all others have their state packed, those too large for that.
+    loose: Ints | None = None  # As `Binding` takes it. Empty if all state is packed.
     binding: Binding | None = None
     _step: Callable[[], None] = attrs.field(init=False)
 
     def bind(self) -> None:
-        if self.large is None or len(self.large):
+        if self.loose is None or len(self.loose):
             needed = self.reading.needed[self.spans[GROUP]]
-            self.binding = Binding(self.store, self.found.slots, needed, self.spans, self.large)
+            self.binding = Binding(self.store, self.found.slots, needed, self.spans, self.loose)
         options, table = self.reading.options, self.store.table
         if table.warmups:
             options, self.spans[GROUP] = warming.in_kernels(table, self.found.slots, options)

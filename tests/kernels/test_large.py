@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import optim
 
-from optimgr import OptimizerManager
+from optimgr import OptimgrError, OptimizerManager
 from optimgr._arena.ledger import LARGEST_BLOCK
 from optimgr._state import binding
 from tests.oracle import assert_trained_alike, make_params, train, twins_of
@@ -90,6 +90,20 @@ def test_state_that_is_edited_between_steps_is_followed(edit):
     for optimizer, params in pair.sides:
         edit(optimizer.state[params[3]])
     pair.check()
+
+
+def test_a_count_in_a_narrow_integer_wraps_around_as_in_stock():
+    pair = Pair(optim.Adagrad, {})
+    for optimizer, params in pair.sides:
+        optimizer.state[params[3]]["step"] = torch.tensor(254, dtype=torch.uint8)
+    pair.check()
+
+
+def test_a_plane_of_another_shape_is_named_even_beside_a_bad_count():
+    pair = Pair(optim.Adam, {})
+    pair.manager.state[pair.params[3]].update(exp_avg=torch.ones(3), step=None)
+    with pytest.raises(OptimgrError, match=r"'exp_avg' of .* is not a tensor of its shape"):
+        train(pair.sides[:1], 1)
 
 
 def test_packed_state_outgrows_its_block_when_an_option_adds_a_plane():

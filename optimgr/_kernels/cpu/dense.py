@@ -10,7 +10,7 @@ from optimgr._kernels.tables import COUNT, FRESH, GRAD, GROUP, PARAM, SCALARS, S
 from optimgr._native.compiler import parallel_kernel, pointer, prefetch, size_of
 from optimgr._native.subroutines import inlined
 
-_STRIDE = 32  # Numbers. A share has whole ones, so that vectors do not straddle cache lines.
+_STRIDE = 32  # Numbers. A share has whole ones, so that it starts on a cache line as a rule.
 _LOOKAHEAD = 8  # Spans. Small ones lie apart, where the processor's prefetcher cannot follow.
 
 

@@ -29,7 +29,7 @@ from optimgr._kernels.cpu.vectors import (
 )
 
 WIDTH = 8  # Numbers in a vector.
-_LINE = 2 * WIDTH  # Where nothing is permuted. With AVX-512 that takes one instruction, not two.
+_DOUBLE = 2 * WIDTH  # Where nothing is permuted. With AVX-512 that takes one instruction, not two.
 _AGES, _ENTRY = 4096, 32  # An entry has a tag, and three factors at most.
 TABLE_BYTES = _AGES * _ENTRY
 _GROUP = 4 * WIDTH  # Cells that are skipped together. Fewer would make that hard to predict.
@@ -193,10 +193,10 @@ def update_run(
         values = step.gradient(grad, at, length, summed)
         step.update(here, values, factors, first=first, blank=blank)
 
-    for at in code.range(count & -_LINE, _LINE):
-        update(at, _LINE)
+    for at in code.range(count & -_DOUBLE, _DOUBLE):
+        update(at, _DOUBLE)
     with code.when(count & WIDTH != 0):
-        update(count & -_LINE, WIDTH)
+        update(count & -_DOUBLE, WIDTH)
     for at in code.range(count & WIDTH - 1):
         update(at + (count & -WIDTH), 1)
     return [*advanced, *scalars[len(advanced) :]]
@@ -208,8 +208,9 @@ def update_cells(
 ) -> Value:
     """Step narrow cells under a mask, a vector of them at a time, and return the highest age.
 
-    `cells` has the number of the first, how many, the address of a flag for each, and that of room
-    for their factors. These are worked out a group ahead, so that no update waits for them.
+    `cells` has the number of the first, how many (whole vectors), the address of a flag for each,
+    and that of room for their factors. These are worked out a group ahead, so that no update waits
+    for them.
     """
     step, (grad, summed), (start, count, flags, room) = _Step(code, o, zero, ages), gradient, cells
     addresses = job.values, job.plane0, job.plane1, job.plane2
@@ -219,15 +220,17 @@ def update_cells(
     oldest, has_late = code.variable(places * 0), any(p.starts_late for p in step.rule.planes)
 
     # The bits of a cell's number that say where its factors are kept. Repeats need them all.
+    # Without clocks all have the same, and those of the first two vectors serve.
     ring = where(job.repeats == 1, code.constant(2 * _GROUP - 1, I64), -1)
-    ring = where(has_clocks, ring, _LINE - 1)
+    ring = where(has_clocks, ring, _DOUBLE - 1)
 
     def is_wanted(group: Value) -> Any:
         """The desk has flags beyond `count`. One that is set costs only time."""
         return (code.load(flags + group, I64, _GROUP // 8) != 0).any()
 
     def kept(done: Value, place: int) -> Any:
-        at = (done & ring & -_LINE) * _KEPT + place * _LINE + (done & ring & WIDTH)
+        """One factor of two vectors lies side by side, so that one load can take both."""
+        at = (done & ring & -_DOUBLE) * _KEPT + place * _DOUBLE + (done & ring & WIDTH)
         return room + at * bytes_in(step.kind)
 
     def live(done: Value, length: int = WIDTH) -> Any:
@@ -253,11 +256,11 @@ def update_cells(
         first, factors = (factors[-1], factors[:-1]) if has_late else (live, factors)
         step.update(here, values, factors, first=first != 0, live=live)
 
-    def size_of(group: Value) -> Value:
+    def cells_in(group: Value) -> Value:
         return where(count - group < _GROUP, count - group, _GROUP)
 
     def vectors(group: Value, length: int = WIDTH) -> Iterator[Value]:
-        for done in code.range(size_of(group), length):
+        for done in code.range(cells_in(group), length):
             yield group + done
 
     def recalled(done: Value, length: int = WIDTH) -> Values:
@@ -273,10 +276,10 @@ def update_cells(
                     for place, factor in enumerate(factors := tick(done)):
                         code.store(kept(done, place), factor)
             with code.when(ahead != 0), code.when(is_wanted(group := ahead - _GROUP)):
-                with code.when(by_lines := (job.unit == 1) & (size_of(group) & WIDTH == 0)):
-                    for done in vectors(group, _LINE):
-                        update(skip + done, *recalled(done, _LINE))
-                with code.when(~by_lines):
+                with code.when(is_doubled := (job.unit == 1) & (cells_in(group) & WIDTH == 0)):
+                    for done in vectors(group, _DOUBLE):
+                        update(skip + done, *recalled(done, _DOUBLE))
+                with code.when(~is_doubled):
                     for done in vectors(group):
                         at, held = skip + done * job.unit, recalled(done)
                         scaled = code.variable(places * inverse)

@@ -103,8 +103,8 @@ def _worker(context: Any, caller: Any, compiled: Any, like: Any) -> Any:
     worker = ir.Function(caller.module, _WORKER, caller.module.get_unique_name("worker"))
     worker.linkage = "internal"
     code = Code(builder := ir.IRBuilder(worker.append_basic_block()))
-    job = builder.bitcast(worker.args[0], like.type)
-    sound, started, *given = (cgutils.gep_inbounds(builder, job, 0, i) for i in range(8))
+    job, fields = builder.bitcast(worker.args[0], like.type), range(len(like.allocated_type))
+    sound, started, *given = (cgutils.gep_inbounds(builder, job, 0, i) for i in fields)
     *numbers, taken, args = map(builder.load, given)
     numberer, threads, each, total = (Value(code, number) for number in numbers)
 
@@ -115,6 +115,7 @@ def _worker(context: Any, caller: Any, compiled: Any, like: Any) -> Any:
         call = builder.call(builder.inttoptr(numberer.held, _NUMBERER.as_pointer()), [])
         return [Value(code, call).to(I64)]
 
+    # `thread` goes by arrival, so it is unique whatever the runtime. `home` is the same each time.
     thread = counted(started)
     (home,) = code.either(numberer != 0, in_pool, lambda: [thread])
     for turn in code.range(threads):

@@ -1,7 +1,7 @@
 """Vector code that is written as Python expressions, and compiled into numba's kernels.
 
 An operation on a `Value` emits an LLVM instruction. So one formula serves for one number and for
-sixteen, a loop is vectorised whatever the compiler would have thought of it, and compiling is quick.
+many, a loop is vectorised whatever the compiler would have thought of it, and compiling is quick.
 Nothing is fused or reordered, so a number rounds the same wherever it lies.
 """
 
