@@ -73,7 +73,7 @@ def _function(library: str, name: str) -> int:
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def openmp() -> tuple[int, int]:
+def openmp() -> tuple[int, int] | None:
     """The functions that start threads and that tell one its number, in torch's OpenMP runtime."""
-    library = torch._C.__file__
-    return _function(library, "GOMP_parallel"), _function(library, "omp_get_thread_num")
+    fork = _function(library := torch._C.__file__, "GOMP_parallel")
+    return (fork, _function(library, "omp_get_thread_num")) if fork else None

@@ -80,8 +80,8 @@ class Routine:
         if before != self._facts:
             return
         members, needed = dict[int, _Member](), reading.needed.tolist()
-        for slot, touch in zip(slots, touches, strict=True):
-            if (member := self._member(slot, touch, needed[touch.group])) is None:
+        for slot, facts, touch in zip(slots, self._facts, touches, strict=True):
+            if (member := self._member(facts, touch, needed[touch.group])) is None:
                 return
             members[slot] = member
         if self._is_limited(members) or (replan := backend.keep_plan(touches, lane)) is None:
@@ -94,7 +94,7 @@ class Routine:
         setting = self._setting(sparse, layouts)
         self._kept = _Kept(members, needed, sparse, layouts, setting, owners, addresses, replan)
 
-    def _member(self, slot: int, touch: Touch, needed: int) -> _Member | None:
+    def _member(self, facts: object, touch: Touch, needed: int) -> _Member | None:
         """None unless it is touched by rows, and its state has just what it needs."""
         if not (touch.index and touch.index.depth and touch.values):
             return None
@@ -102,7 +102,6 @@ class Routine:
         if planes and self._store.loose.get(touch.tensor, {}).keys() != keys:
             return None
         state = _State(keys, planes, _marks_of(touch.grids), touch.clock.wide) if planes else None
-        facts = self._table.columns.rows.item(slot)
         return _Member(facts, type(touch.tensor.grad), touch.index.depth, state)
 
     def _is_limited(self, members: dict[int, _Member]) -> bool:

@@ -42,7 +42,7 @@ def _fork_in_python(worker: int, job: int, threads: int, _: int) -> None:
 
 
 _IN_PYTHON = ctypes.cast(_fork_in_python, ctypes.c_void_p).value or 0, 0
-_runtime = openmp() if openmp()[0] else _IN_PYTHON
+_runtime = openmp() or _IN_PYTHON
 
 
 def crew() -> tuple[tuple[int, int], int]:
